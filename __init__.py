@@ -1,0 +1,1 @@
+"""Octavo: a paged KV-cache inference server."""

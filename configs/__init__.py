@@ -1,0 +1,1 @@
+"""Settings, and a model and its cache as plain data. No torch."""

@@ -1,0 +1,14 @@
+"""Errors that are the user's to fix. They are shown as one message, with no traceback."""
+
+
+class OctavoError(Exception):
+    """A bad flag, checkpoint or machine."""
+
+
+class RequestError(OctavoError, ValueError):
+    """A bad request. It harms no other."""
+
+    def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+        self.code = code

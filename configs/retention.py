@@ -1,0 +1,37 @@
+"""Which tokens a layer attends to, and so which pages a sequence must hold."""
+
+from collections.abc import Iterable
+from itertools import chain
+from typing import NamedTuple
+
+PAGE_TOKENS = 32
+UNBOUNDED = 1 << 30
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
+
+
+class Retention(NamedTuple):
+    """The query at position i sees key j <= i if j < sink or i - recent < j."""
+
+    sink: int = 0
+    recent: int = UNBOUNDED
+
+    @property
+    def is_full(self) -> bool:
+        return self.recent == UNBOUNDED
+
+    def dropped_pages(self, position: int) -> range:
+        """The pages that no query at or after `position` reads."""
+        first = pages_for(self.sink)
+        return range(first, max(first, (position - self.recent + 1) // PAGE_TOKENS))
+
+    def needed_pages(self, start: int, end: int) -> Iterable[int]:
+        """The pages of the first `end` tokens that a query at or after `start` reads."""
+        dropped, count = self.dropped_pages(start), pages_for(end)
+        return chain(range(min(dropped.start, count)), range(dropped.stop, count))
+
+    def peak_pages(self, length: int, chunk: int) -> int:
+        """The most pages that a sequence holds on its way to `length`, in steps of at most `chunk` tokens."""
+        return min(pages_for(length), pages_for(self.sink) + pages_for(self.recent + chunk - 2) + 1)

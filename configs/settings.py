@@ -1,0 +1,49 @@
+"""The one schema behind the flags, `--config FILE` and `OCTAVO_*` variables."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+CacheFormat = Literal["auto", "int8", "fp8"]
+
+
+class EngineSettings(BaseModel):
+    """What it takes to run a model."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    model: str = Field(description="A hub name or a folder.")
+    revision: str | None = Field(default=None, description="The hub branch, tag or commit.")
+    load_format: Literal["auto", "dummy"] = Field(
+        default="auto", description="`dummy` makes random weights from config.json alone."
+    )
+    device: Literal["auto", "cuda", "cpu"] = Field(default="auto", description="The GPU if there is one.")
+    backend: Literal["auto", "triton", "cpu"] = Field(
+        default="auto", description="The kernels. `triton` on a CPU needs TRITON_INTERPRET=1."
+    )
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = Field(
+        default="auto", description="The checkpoint's, where the device runs it well."
+    )
+    max_model_len: int | None = Field(
+        default=None, ge=2, description="Tokens in a prompt and its output. Fitted to the model and the pool."
+    )
+    max_num_seqs: int | None = Field(default=None, ge=1, le=4096, description="Sequences that run at once.")
+    max_num_batched_tokens: int | None = Field(
+        default=None, ge=1, le=1 << 17, description="Tokens in a step."
+    )
+    gpu_memory_utilization: float = Field(
+        default=0.92, gt=0, le=1, description="The share of the GPU's memory that Octavo may fill."
+    )
+    kv_cache_tokens: int | None = Field(
+        default=None, ge=1, description="The size of the device tier. By default, what the memory allows."
+    )
+    kv_cache_dtype: CacheFormat = Field(default="auto", description="The cache's format. `auto` is exact.")
+    host_cache_gb: float | None = Field(
+        default=None,
+        ge=0,
+        description="GiB of RAM for evicted pages. A share of the RAM on a GPU, 0 on a CPU.",
+    )
+    prefix_caching: bool = Field(default=True, description="Reuse the pages of prefixes seen before.")
+    prefix_attention: bool = Field(default=True, description="Read a shared prefix once for all its rows.")
+    speculation: bool = Field(default=True, description="Draft tokens from the context and verify them.")
+    enforce_eager: bool = Field(default=False, description="Do not capture CUDA graphs.")

@@ -1,0 +1,1 @@
+"""Who runs next and which pages they hold. Plain Python and NumPy."""
