@@ -1,0 +1,270 @@
+"""`octavo bench serve`: sends the same workloads to OpenAI-compatible servers, one server at a time."""
+
+import asyncio
+import json
+import re
+import resource
+import secrets
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import uvloop
+from rich.table import Table
+
+from ..configs.checkpoint import Checkpoint
+from ..configs.errors import OctavoError
+from .charts import bar_chart
+from .client import Client, Exchange
+from .corpus import BUILT_IN, read_text
+from .output import progress_bar, table
+from .workloads import COPY_CUE, Corpus, Prompt, Workload, build_turns
+
+WARM_UP = Workload(requests=2, concurrency=2, input_tokens=48, output_tokens=8)
+TOKENIZE_CHARACTERS = 4000
+CORPUS_CHARACTERS = 1 << 20
+PERCENTILES = (50, 90, 99)
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    urls: Sequence[str]  # each may start with NAME=
+    workloads: Mapping[str, Workload]
+    fields: Mapping[str, Any]  # of every request's body
+    api_key: str | None = None
+    tokenizer: str | None = None
+    texts: Sequence[Path] = ()
+    seed: int = 0
+    repeat: int = 1
+    timeout: float = 600
+
+
+@dataclass(frozen=True)
+class Server:
+    name: str
+    client: Client
+    fields: Mapping[str, Any]
+    corpus: Corpus
+
+
+@dataclass(frozen=True)
+class Stream:
+    """One finished request. A chunk may hold several tokens, so the counts are the server's `usage`."""
+
+    sent: float
+    chunks: list[float]  # when each arrived
+    input_tokens: int
+    cached_tokens: int
+    output_tokens: int
+
+    @classmethod
+    def read(cls, exchange: Exchange) -> "Stream":
+        chunks, usage = [], {}
+        for arrived, event in exchange.events():
+            usage = event.get("usage") or usage
+            for choice in event.get("choices") or []:
+                if choice.get("text") or not choice.get("finish_reason") or not chunks:
+                    chunks.append(arrived)
+        if not chunks or "completion_tokens" not in usage:
+            raise OctavoError(
+                f"{exchange.url} ended a stream without its usage, so tokens cannot be counted."
+            )
+        cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
+        return cls(exchange.sent, chunks, usage.get("prompt_tokens", 0), cached, usage["completion_tokens"])
+
+
+def run(benchmark: Benchmark) -> dict[str, Any]:
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    if most_files > 0:  # each open request takes one, and the usual soft limit is 1,024
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    return {
+        "workloads": {name: asdict(workload) for name, workload in benchmark.workloads.items()},
+        "fields": benchmark.fields,
+        "seed": benchmark.seed,
+        "results": uvloop.run(_race(benchmark)),
+    }
+
+
+async def _race(benchmark: Benchmark) -> list[dict[str, Any]]:
+    servers = [await _connect(url, benchmark) for url in benchmark.urls]
+    if len({server.name for server in servers}) < len(servers):
+        raise OctavoError("Two servers have the same name. Tell them apart with NAME=URL.")
+    runs: dict[tuple[str, str], list[dict[str, Any]]] = {}
+    with progress_bar() as progress:
+        requests = sum(workload.requests * workload.turns for workload in benchmark.workloads.values())
+        task = progress.add_task("Warming up", total=requests * benchmark.repeat * len(servers))
+        for server in servers:
+            await _load(server, WARM_UP, benchmark.seed, secrets.randbits(64), lambda: None)
+        for name, workload in benchmark.workloads.items():
+            # Servers alternate, so that a machine's drifting speed favours none.
+            for _ in range(benchmark.repeat):
+                this_run = secrets.randbits(64)
+                for server in servers:
+                    progress.update(task, description=f"{name} on {server.name}")
+                    first, *later = await _load(
+                        server, workload, benchmark.seed, this_run, lambda: progress.advance(task)
+                    )
+                    rows = {f"{name} (first)": [first], name: later} if later else {name: [first]}
+                    for row, turns in rows.items():
+                        runs.setdefault((row, server.name), []).append(summarize(turns))
+    order = list(dict.fromkeys(row for row, _ in runs))
+    results = []
+    for (row, name), repeats in sorted(runs.items(), key=lambda item: order.index(item[0][0])):
+        median = sorted(repeats, key=lambda one: one["output_tokens_per_s"])[(len(repeats) - 1) // 2]
+        rates = [one["output_tokens_per_s"] for one in repeats]
+        results.append({"workload": row, "server": name, **median, "repeats": rates})
+    return results
+
+
+async def _connect(target: str, benchmark: Benchmark) -> Server:
+    named = re.fullmatch(r"([^=:/]+)=(.+)", target)
+    url = (named[2] if named else target).rstrip("/").removesuffix("/v1")
+    client = Client(url, benchmark.api_key, benchmark.timeout)
+    model = benchmark.fields.get("model")
+    if model is None:
+        if not (models := (await client.send("/v1/models")).json().get("data")):
+            raise OctavoError(f"{url} lists no model. Name one with --model.")
+        model = models[0]["id"]
+    text = "\n\n".join(read_text(path, CORPUS_CHARACTERS) for path in benchmark.texts or BUILT_IN)
+    if len(text.strip()) < TOKENIZE_CHARACTERS:
+        raise OctavoError(f"The text is too short: prompts need {TOKENIZE_CHARACTERS:,} characters to vary.")
+    pieces = re.findall(rf".{{1,{TOKENIZE_CHARACTERS}}}\S{{0,100}}", text, re.DOTALL)
+    cue, *tokens = await _tokenize([COPY_CUE, *pieces], client, model, benchmark.tokenizer)
+    fields = {
+        "model": model,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+        "ignore_eos": True,
+        **benchmark.fields,
+    }
+    corpus = Corpus([token for piece in tokens for token in piece], cue)
+    return Server(named[1] if named else url.partition("://")[2], client, fields, corpus)
+
+
+async def _tokenize(texts: list[str], client: Client, model: str, tokenizer: str | None) -> list[list[int]]:
+    if tokenizer:
+        from tokenizers import Tokenizer
+
+        if not (path := Checkpoint.find(tokenizer).folder / "tokenizer.json").is_file():
+            raise OctavoError(f"{tokenizer} has no tokenizer.json.")
+        encodings = Tokenizer.from_file(str(path)).encode_batch(texts, add_special_tokens=False)
+        return [encoding.ids for encoding in encodings]
+    # vLLM reads `prompt` and llama.cpp reads `content`.
+    bodies = [
+        {"model": model, "prompt": text, "content": text, "add_special_tokens": False} for text in texts
+    ]
+    try:
+        return [
+            (await client.send("/tokenize", json.dumps(body).encode())).json()["tokens"] for body in bodies
+        ]
+    except (OctavoError, KeyError) as error:
+        raise OctavoError(
+            f"{error}\nIf the server has no /tokenize, give its model as --tokenizer."
+        ) from None
+
+
+async def _load(
+    server: Server, workload: Workload, seed: int, this_run: int, advance: Callable[[], None]
+) -> list[list[Stream]]:
+    """The streams of each turn. A turn starts when the one before has ended."""
+    gate = asyncio.Semaphore(workload.concurrency)
+
+    def encode(place: int, prompt: Prompt) -> bytes:
+        body = {"prompt": prompt.tokens, "max_tokens": prompt.max_tokens, "seed": seed + place}
+        return json.dumps(body | dict(server.fields), separators=(",", ":")).encode()
+
+    async def send(body: bytes) -> Exchange:
+        async with gate:
+            exchange = await server.client.send("/v1/completions", body)
+        advance()
+        return exchange
+
+    turns = []
+    for prompts in build_turns(workload, server.corpus, seed, this_run):
+        bodies = [encode(place, prompt) for place, prompt in enumerate(prompts)]
+        turns.append([Stream.read(exchange) for exchange in await asyncio.gather(*map(send, bodies))])
+    return turns
+
+
+def summarize(turns: Sequence[Sequence[Stream]]) -> dict[str, Any]:
+    streams = [stream for turn in turns for stream in turn]
+    seconds = sum(max(one.chunks[-1] for one in turn) - min(one.sent for one in turn) for turn in turns)
+    output_tokens = sum(stream.output_tokens for stream in streams)
+    return {
+        "requests": len(streams),
+        "seconds": seconds,
+        "input_tokens": sum(stream.input_tokens for stream in streams),
+        "cached_tokens": sum(stream.cached_tokens for stream in streams),
+        "output_tokens": output_tokens,
+        "output_tokens_per_s": output_tokens / seconds,
+        "decode_tokens_per_s": _decode_rate(streams),
+        "first_token_ms": _percentiles(stream.chunks[0] - stream.sent for stream in streams),
+        "inter_token_ms": _percentiles(
+            (stream.chunks[-1] - stream.chunks[0]) / (stream.output_tokens - 1)
+            for stream in streams
+            if stream.output_tokens > 1
+        ),
+        "inter_chunk_ms": _percentiles(b - a for stream in streams for a, b in pairwise(stream.chunks)),
+    }
+
+
+def _decode_rate(streams: Sequence[Stream]) -> float | None:
+    """While every stream is past its first token and none has ended, if there is such a time."""
+    start, end = max(one.chunks[0] for one in streams), min(one.chunks[-1] for one in streams)
+    if end <= start:
+        return None
+    # A stream's tokens after the first are taken as spread evenly over its chunks after the first.
+    shares = (sum(start < at <= end for at in one.chunks) / (len(one.chunks) - 1) for one in streams)
+    return sum(share * (one.output_tokens - 1) for share, one in zip(shares, streams, strict=True)) / (
+        end - start
+    )
+
+
+def _percentiles(seconds: Iterable[float]) -> dict[str, float]:
+    values = 1000 * np.fromiter(seconds, float)
+    return {f"p{rank}": float(np.percentile(values, rank)) for rank in PERCENTILES if len(values)}
+
+
+def resize(workloads: Mapping[str, Workload], **sizes: int | None) -> dict[str, Workload]:
+    """Requests that all ran at once still do when there are more of them."""
+    changes = {name: size for name, size in sizes.items() if size is not None}
+    resized = {}
+    for name, workload in workloads.items():
+        if workload.concurrency == workload.requests:
+            workload = replace(workload, concurrency=changes.get("requests", workload.requests))
+        resized[name] = replace(workload, **changes)
+    return resized
+
+
+def _rates(report: dict[str, Any]) -> dict[str, dict[str, float]]:
+    rates: dict[str, dict[str, float]] = {}
+    for result in report["results"]:
+        rates.setdefault(result["workload"], {})[result["server"]] = result["output_tokens_per_s"]
+    return rates
+
+
+def render(report: dict[str, Any]) -> Table:
+    def row(result: dict[str, Any]) -> list[str]:
+        rate, decode = result["output_tokens_per_s"], result["decode_tokens_per_s"]
+        others = [other for name, other in rates[result["workload"]].items() if name != result["server"]]
+        return [
+            result["workload"],
+            result["server"],
+            f"{rate:,.1f}" + (f" ({rate / max(others):.2f}x)" if others else ""),
+            f"{decode:,.1f}" if decode else "-",
+            " / ".join(f"{value:,.0f}" for value in result["first_token_ms"].values()),
+            " / ".join(f"{value:,.1f}" for value in result["inter_token_ms"].values()),
+            f"{result['cached_tokens'] / max(1, result['input_tokens']):.0%}",
+        ]
+
+    rates = _rates(report)
+    latencies = [f"{name} ms\np50 / 90 / 99" for name in ("First token", "Next token")]
+    header = ["Workload", "Server", "Output\ntok/s", "Decode\ntok/s", *latencies, "Cached"]
+    return table("Over HTTP. A ratio is to the best other server.", header, map(row, report["results"]), 2)
+
+
+def draw(report: dict[str, Any], path: Path) -> None:
+    bar_chart(path, "Output tokens a second", _rates(report))
