@@ -1,0 +1,113 @@
+"""The `octavo` command. Only the command that is named gets imported."""
+
+import importlib
+import inspect
+import logging
+import sys
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+import typer
+from pydantic.fields import FieldInfo
+
+from .configs.errors import OctavoError
+from .configs.loading import load_settings
+from .configs.settings import EngineSettings
+
+# The words on the command line: ("module:function", summary). A function's parameters are the command's
+# arguments, as typer reads them. One that is annotated with a settings schema becomes MODEL, --config
+# and a flag for each field.
+COMMANDS = {
+    "serve": ("server.serve:serve", "Serve a model over an OpenAI-style API."),
+    "generate": ("server.terminal:generate", "Stream one completion."),
+    "chat": ("server.terminal:chat", "Chat with a running server."),
+}
+GROUPS = {"bench": "Measure a server or the kernels."}
+
+
+def main() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
+    logger = logging.getLogger("octavo")
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        _application(sys.argv[1:])(prog_name="octavo")
+    except OctavoError as error:
+        sys.exit(f"octavo: {error}")
+
+
+def _application(arguments: list[str]) -> typer.Typer:
+    def group(summary: str) -> typer.Typer:
+        return typer.Typer(
+            help=summary,
+            no_args_is_help=True,
+            add_completion=False,
+            pretty_exceptions_enable=False,
+            rich_markup_mode=None,
+            context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+        )
+
+    root = group("Octavo: a paged KV-cache inference server.")
+    groups = {name: group(summary) for name, summary in GROUPS.items()}
+    for name, (target, summary) in COMMANDS.items():
+        words = name.split()
+        parent = groups[words[0]] if len(words) > 1 else root
+        if arguments[: len(words)] == words:
+            module, _, attribute = target.partition(":")
+            function = getattr(importlib.import_module(f".{module}", __package__), attribute)
+            parent.command(words[-1], help=inspect.getdoc(function) or summary)(_with_flags(function))
+        else:
+            parent.command(words[-1], help=summary)(lambda: None)
+    for name, commands in groups.items():
+        root.add_typer(commands, name=name)
+    return root
+
+
+def _with_flags(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The same function, taking flags in place of its settings parameter."""
+    own = dict(inspect.signature(function, eval_str=True).parameters)
+    for name, parameter in own.items():
+        if isinstance(schema := parameter.annotation, type) and issubclass(schema, EngineSettings):
+            del own[name]
+            break
+    else:
+        return function
+
+    def command(config: str | None, **values: Any) -> None:
+        flags = {field: values.pop(field) for field in schema.model_fields}
+        function(**{name: load_settings(schema, flags, config)}, **values)
+
+    # MODEL may be left to --config unless another argument follows it.
+    required = any(parameter.default is parameter.empty for parameter in own.values())
+    model = typer.Argument(metavar="MODEL", help=schema.model_fields["model"].description)
+    config = typer.Option(metavar="FILE", help="A YAML file of these flags, or a preset's name.")
+    parameters = [
+        _parameter("model", Annotated[str | None, model], inspect.Parameter.empty if required else None),
+        *(parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in own.values()),
+        _parameter("config", Annotated[str | None, config]),
+        *(_flag(key, field) for key, field in schema.model_fields.items() if key != "model"),
+    ]
+    command.__dict__["__signature__"] = inspect.Signature(parameters)
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return command
+
+
+def _flag(name: str, field: FieldInfo) -> inspect.Parameter:
+    """Values reach the schema as text, so a flag is checked exactly as a variable or a file is."""
+    kind = field.annotation
+    kinds = [kind, *get_args(kind)]
+    choices = [str(choice) for each in kinds if get_origin(each) is Literal for choice in get_args(each)]
+    metavar = "|".join(choices) or ("N" if int in kinds else "X" if float in kinds else "TEXT")
+    default = "" if field.default in (None, [], False) else f"  [default: {field.default}]"
+    option = typer.Option(help=f"{field.description}{default}", metavar=None if kind is bool else metavar)
+    parsed = bool if kind is bool else list[str] if get_origin(kind) is list else str
+    return _parameter(name, Annotated[parsed | None, option])
+
+
+def _parameter(name: str, annotation: Any, default: Any = None) -> inspect.Parameter:
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+
+
+if __name__ == "__main__":
+    main()

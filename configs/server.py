@@ -1,0 +1,44 @@
+"""The settings that only `octavo serve` has."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from .settings import EngineSettings
+
+ToolFormatName = Literal["hermes", "llama3_json", "mistral", "mistral_v11", "deepseek_v3", "deepseek_v31"]
+
+
+class ServerSettings(EngineSettings):
+    """What it takes to serve a model."""
+
+    host: str = Field(default="127.0.0.1", min_length=1, description="The address to listen on.")
+    port: int = Field(default=8000, ge=0, le=65535, description="The port. 0 picks a free one.")
+    served_model_name: str | None = Field(
+        default=None, description="The name that requests use. By default, MODEL."
+    )
+    api_key: list[Annotated[str, Field(pattern=r"^[!-~]+$")]] = Field(
+        default=[],
+        repr=False,
+        description="A key that requests must carry. Each key has its own prefix cache. Repeatable.",
+    )
+    auth: bool = Field(default=True, description="Beyond loopback, generate a key if none is given.")
+    public_metrics: bool = Field(default=False, description="Serve /metrics without a key.")
+    allowed_origins: list[str] = Field(
+        default=[], description="A web origin whose pages may call the API, or `*`. Repeatable."
+    )
+    chat_template: str | None = Field(
+        default=None, description="A Jinja file to use in place of the checkpoint's chat template."
+    )
+    tool_call_parser: ToolFormatName | None = Field(
+        default=None, description="How the model writes tool calls. By default, what its template shows."
+    )
+    max_queued_seqs: int = Field(
+        default=4096, ge=0, description="Sequences that may be open beyond --max-num-seqs. More get a 429."
+    )
+    drain_timeout: float = Field(
+        default=25, ge=0, description="Seconds that open requests get to finish after SIGTERM."
+    )
+    stall_timeout: float = Field(
+        default=300, gt=0, description="Seconds without progress after which the engine counts as dead."
+    )
