@@ -52,6 +52,9 @@ class CacheLayout:
     def pages_holding(self, tokens: int) -> int:
         return pages_for(tokens) * len(self.lanes)
 
+    def tokens_held(self, pages: int) -> int:
+        return pages // len(self.lanes) * PAGE_TOKENS
+
     def peak_pages(self, length: int, chunk: int) -> int:
         return sum(lane.peak_pages(length, chunk) for lane in self.lanes)
 

@@ -14,9 +14,9 @@ from torch import Tensor
 
 from ..configs.layout import CacheLayout, LayerSlice
 from ..configs.routing import Routing
+from ..configs.tensors import FP8_BLOCK
 
 SHORT_ROW = 8  # a decode row has at most this many tokens: the last one sampled, and drafts
-FP8_BLOCK = 128
 NO_TOKEN = -1
 
 # Made by a backend, and opaque to everyone else.
