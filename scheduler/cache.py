@@ -1,0 +1,199 @@
+"""The pages that each sequence holds: found in the index, allocated, published and released."""
+
+from collections.abc import Sequence as Many
+from enum import Enum, auto
+
+from ..configs.retention import PAGE_TOKENS, Retention, pages_for
+from .offload import Offload
+from .pool import Pool
+from .prefix import ABSENT, DEVICE, Hit, Node, PrefixIndex, page_key
+from .sequence import Sequence
+
+
+class Room(Enum):
+    NOW = auto()
+    SOON = auto()  # once a transfer ends
+    NONE = auto()  # not before a sequence gives pages up
+
+
+class PageCache:
+    def __init__(self, lanes: Many[Retention], pages: int, chunk: int, caching: bool) -> None:
+        self.lanes, self.chunk, self.caching = lanes, chunk, caching
+        self.pool = Pool(DEVICE, pages)
+        self.index = PrefixIndex(lanes)
+        self.offload = Offload(self.pool)
+        self.parked: dict[int, Sequence] = {}  # by the transfer that it waits for
+        self.host_hit_tokens = 0
+        # For the step being built.
+        self.edits: list[tuple[int, int, int, int]] = []
+        self.copies: list[tuple[int, int]] = []
+
+    @property
+    def available(self) -> int:
+        return self.pool.available + self.offload.saving
+
+    def owed(self, sequence: Sequence) -> int:
+        """Pages that a running sequence needs beyond those it holds, to compute the tokens it knows."""
+        return sum(
+            max(0, rule.peak_pages(sequence.known, self.chunk) - len(pages) + kept - pages_for(rule.sink))
+            for rule, pages, kept in zip(self.lanes, sequence.pages, sequence.kept_from, strict=True)
+        )
+
+    def lookup(self, sequence: Sequence) -> Hit:
+        hit = self.index.match(sequence.owner, sequence.tokens, sequence.reusable)
+        if self.offload.host.size and (loads := len(self._split(hit)[1])):
+            near = self.index.match(sequence.owner, sequence.tokens, sequence.reusable, use_host=False)
+            return hit if self.offload.pays(loads, hit.tokens - near.tokens) else near
+        return hit
+
+    def admit(self, sequence: Sequence, slot: int, reserved: int) -> Room:
+        """Gives a sequence its cached prefix, if all of its tokens fit beside `reserved` pages."""
+        hit = self.lookup(sequence)
+        need = reserved + sum(rule.peak_pages(len(sequence.tokens), self.chunk) for rule in self.lanes)
+        if hit.tokens % PAGE_TOKENS and not self._fits(hit, need + len(self.lanes)):
+            # A page that is copied in part is held beside its copy for a moment. Go without.
+            hit = self.index.match(sequence.owner, sequence.tokens, hit.tokens // PAGE_TOKENS * PAGE_TOKENS)
+            hit = Hit([], 0) if hit.tokens % PAGE_TOKENS else hit
+        if not self._fits(hit, need):
+            return Room.NONE
+        resident, loads = self._split(hit)
+        if not self.offload.loading.isdisjoint(resident):
+            return Room.SOON
+        for page in resident:
+            self.pool.hold(page)
+        if not self.offload.is_clear(len(loads)):
+            for page in reversed(resident):
+                self.pool.release(page)
+            return Room.SOON
+        if loads:
+            self.parked[self.offload.load(loads)] = sequence
+            sequence.loading = True
+        if sequence.cached is None:
+            sequence.cached = hit.tokens
+            self.host_hit_tokens += min(hit.tokens, len({node for node, _ in loads}) * PAGE_TOKENS)
+        self._attach(sequence, slot, hit)
+        return Room.NOW
+
+    def extend(self, sequence: Sequence, end: int) -> Room:
+        """Makes room for a row that computes up to `end`, and publishes the pages that it fills."""
+        self._slide_windows(sequence)
+        missing = range(sequence.capacity // PAGE_TOKENS, pages_for(end))
+        if (need := len(missing) * len(self.lanes)) > self.available:
+            return Room.NONE
+        if not self.offload.is_clear(need):
+            return Room.SOON
+        for index in missing:
+            for lane, pages in enumerate(sequence.pages):
+                pages.append(page := self.pool.take())
+                self.edits.append((lane, sequence.slot, index, page))
+            sequence.capacity += PAGE_TOKENS
+        if sequence.borrowed:
+            for source, pages in zip(sequence.borrowed, sequence.pages, strict=True):
+                self.copies.append((source, pages[sequence.inherited]))
+                self.pool.release(source)  # safe: copies run in order, before any other write
+            sequence.borrowed, sequence.borrowed_tokens = [], 0
+        self.index.unwritten.update(self._publish(sequence, min(end, len(sequence.tokens)), whole_only=True))
+        return Room.NOW
+
+    def release(self, sequence: Sequence, failed: bool = False) -> None:
+        """What the sequence computed stays in the index, unless it failed."""
+        if failed:
+            for node in sequence.path[sequence.inherited + 1 :]:
+                self.offload.forget(node)
+            del sequence.path[:-1]
+        elif not sequence.borrowed:
+            self._publish(sequence, min(sequence.computed, len(sequence.tokens)), whole_only=False)
+        for page in sequence.borrowed:
+            self.pool.release(page)
+        # Last pages first, so that eviction takes a prefix from its end.
+        for index in reversed(range(sequence.capacity // PAGE_TOKENS)):
+            for lane in range(len(self.lanes)):
+                self._let_go(sequence, lane, index)
+        if sequence.path:
+            sequence.path[-1].pins -= 1
+            sequence.path[-1].prune()
+        if sequence.loading:
+            self.parked = {
+                transfer: other for transfer, other in self.parked.items() if other is not sequence
+            }
+
+    def forget_tenant(self, tenant: str) -> None:
+        for node in list(self.index.detach_tenant(tenant).subtree()):
+            self.offload.forget(node)
+
+    def _split(self, hit: Hit) -> tuple[list[int], list[tuple[Node, int]]]:
+        """The pages that a hit needs: those on the device, and the (node, lane) of those to load."""
+        resident, loads = [], []
+        for lane, rule in enumerate(self.lanes):
+            for index in rule.needed_pages(hit.tokens, hit.tokens):
+                if (page := hit.nodes[index].pages[DEVICE][lane]) == ABSENT:
+                    loads.append((hit.nodes[index], lane))
+                else:
+                    resident.append(page)
+        return resident, loads
+
+    def _fits(self, hit: Hit, need: int) -> bool:
+        if need <= self.available:
+            return True
+        # Whole pages that others hold anyway cost nothing, unless a window will replace them with new ones.
+        free_of_charge = sum(
+            (page := node.pages[DEVICE][lane]) != ABSENT and self.pool.holders[page] > 0
+            for lane, rule in enumerate(self.lanes)
+            if rule.is_full
+            for node in hit.nodes[: hit.tokens // PAGE_TOKENS]
+        )
+        return need - free_of_charge <= self.pool.available
+
+    def _attach(self, sequence: Sequence, slot: int, hit: Hit) -> None:
+        whole, sequence.borrowed_tokens = divmod(hit.tokens, PAGE_TOKENS)
+        sequence.slot, sequence.inherited = slot, whole
+        sequence.capacity, sequence.computed = whole * PAGE_TOKENS, hit.tokens
+        for lane, rule in enumerate(self.lanes):
+            pages = [ABSENT] * len(hit.nodes)
+            for index in rule.needed_pages(hit.tokens, hit.tokens):
+                pages[index] = hit.nodes[index].pages[DEVICE][lane]
+            sequence.borrowed += pages[whole:]
+            sequence.pages.append(pages[:whole])
+            sequence.kept_from.append(rule.dropped_pages(hit.tokens).stop)
+            self.edits += [
+                (lane, slot, index, page) for index, page in enumerate(pages[:whole]) if page != ABSENT
+            ]
+        if self.caching:
+            sequence.path = [self.index.root(sequence.owner), *hit.nodes[:whole]]
+            sequence.path[-1].pins += 1
+
+    def _slide_windows(self, sequence: Sequence) -> None:
+        for lane, rule in enumerate(self.lanes):
+            if not rule.is_full:
+                stop = rule.dropped_pages(sequence.computed).stop
+                for index in range(sequence.kept_from[lane], stop):
+                    self._let_go(sequence, lane, index)
+                sequence.kept_from[lane] = stop
+
+    def _publish(self, sequence: Sequence, end: int, whole_only: bool) -> list[Node]:
+        """Indexes the pages of the first `end` tokens. Returns the nodes that gained a page."""
+        path, gained = sequence.path, []
+        for index in (
+            range(len(path) - 1, end // PAGE_TOKENS if whole_only else pages_for(end)) if path else ()
+        ):
+            path.append(node := path[-1].child(page_key(sequence.tokens, index, end)))
+            path[-2].pins -= 1
+            node.pins += 1
+            for lane, pages in enumerate(sequence.pages):
+                if node.pages[DEVICE][lane] == ABSENT and pages[index] != ABSENT:
+                    self.pool.link(pages[index], node, lane)
+                    gained.append(node)
+        return gained
+
+    def _let_go(self, sequence: Sequence, lane: int, index: int) -> None:
+        if (page := sequence.pages[lane][index]) == ABSENT:
+            return
+        sequence.pages[lane][index] = ABSENT
+        if sequence.inherited <= index < len(sequence.path) - 1:
+            # Another sequence may have indexed these tokens first. Keep one page, as recent as its children.
+            node = sequence.path[index + 1]
+            if (indexed := node.pages[DEVICE][lane]) == ABSENT:
+                self.pool.link(page, node, lane)
+            elif indexed != page:
+                self.pool.touch(indexed)
+        self.pool.release(page)
