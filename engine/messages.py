@@ -2,13 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from ..configs.sampling import Sampling
-
-FinishReason = Literal["stop", "length", "error"]
+from ..configs.sampling import FinishReason, Sampling
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,0 +1,185 @@
+"""Everything that only CUDA has, and its CPU twin. The rest of the engine is the same code on both."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..configs.budget import free_ram
+from ..configs.errors import OctavoError
+
+
+class Mark(Protocol):
+    """A point in a queue of device work, as a CUDA event is."""
+
+    def query(self) -> bool: ...
+    def synchronize(self) -> None: ...
+    def elapsed_time(self, end: Any, /) -> float: ...  # milliseconds
+
+
+class PassedMark:
+    def __init__(self) -> None:
+        self.time = time.perf_counter()
+
+    def query(self) -> bool:
+        return True
+
+    def synchronize(self) -> None:
+        pass
+
+    def elapsed_time(self, end: "PassedMark", /) -> float:
+        return 1000 * (end.time - self.time)
+
+
+class Device:
+    """The CPU, where work is done by the time that it has been issued."""
+
+    has_graphs = False
+    depth = 1  # steps that may be pending at once
+
+    def __init__(self, torch_device: str = "cpu") -> None:
+        self.torch_device = torch.device(torch_device)
+        self.name = torch_device
+
+    def total_bytes(self) -> int | None:
+        """None where the memory is the host's."""
+        return None
+
+    def free_bytes(self) -> int:
+        return free_ram()
+
+    def peak_bytes(self, work: Callable[[], object]) -> int:
+        """Runs `work`, and returns the memory that it needed for a while."""
+        work()
+        return 0
+
+    def best_dtype(self, stored: torch.dtype) -> torch.dtype:
+        # CPUs have no fp16 dot product.
+        return torch.float32 if stored == torch.float16 else stored
+
+    def allocate(self, nbytes: int) -> Tensor:
+        if self.torch_device.type != "cpu":
+            return torch.empty(nbytes, dtype=torch.uint8, device=self.torch_device)
+        raw = np.empty(nbytes + 4096, np.uint8)  # NumPy asks for huge pages, and torch does not
+        return torch.from_numpy(raw[-raw.ctypes.data % 4096 :][:nbytes])
+
+    def allocate_host(self, nbytes: int) -> Tensor:
+        return torch.empty(nbytes, dtype=torch.uint8)
+
+    def upload(self, array: np.ndarray, into: Tensor | None = None) -> Tensor:
+        tensor = torch.from_numpy(array)
+        return tensor.to(self.torch_device) if into is None else into.copy_(tensor)
+
+    def download(self, tensor: Tensor) -> Tensor:
+        """Readable once a later mark has passed."""
+        return tensor.clone()
+
+    def mark(self) -> Mark:
+        return PassedMark()
+
+    def transfer(self, copies: Sequence[tuple[Tensor, Tensor]], to_host: bool) -> tuple[Mark, Mark]:
+        """Copies (target, source) pairs beside later steps, but after every step launched so far."""
+        start = self.mark()
+        for target, source in copies:
+            target.copy_(source)
+        return start, self.mark()
+
+    def capture(self, work: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """A function that repeats `work` on the same tensors. Its result lasts until the next replay."""
+        return work
+
+
+class CudaDevice(Device):
+    has_graphs = True
+    depth = 2
+
+    def __init__(self, index: int = 0) -> None:
+        if index >= (found := torch.cuda.device_count()):
+            raise OctavoError(
+                f"This needs {index + 1} CUDA device(s), and torch {torch.__version__} finds {found}."
+            )
+        super().__init__(f"cuda:{index}")
+        torch.cuda.set_device(index)
+        self.name = torch.cuda.get_device_name()
+        self._streams = {
+            to_host: torch.cuda.Stream() for to_host in (False, True)
+        }  # PCIe runs both ways at once
+        self._capture_stream = torch.cuda.Stream()
+        self._graph_pool = torch.cuda.graph_pool_handle()
+
+    def total_bytes(self) -> int:
+        return torch.cuda.mem_get_info()[1]
+
+    def free_bytes(self) -> int:
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info()[0]
+
+    def peak_bytes(self, work: Callable[[], object]) -> int:
+        torch.cuda.reset_peak_memory_stats()
+        work()
+        torch.cuda.synchronize()
+        return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+
+    def best_dtype(self, stored: torch.dtype) -> torch.dtype:
+        return torch.bfloat16 if stored == torch.float32 else stored
+
+    def allocate_host(self, nbytes: int) -> Tensor:
+        with torch.cuda.device(self.torch_device):  # called from a thread of its own
+            return torch.empty(nbytes, dtype=torch.uint8, pin_memory=True)
+
+    def upload(self, array: np.ndarray, into: Tensor | None = None) -> Tensor:
+        # Each upload has its own pinned buffer, which torch does not reuse before the copy has run.
+        staged = torch.from_numpy(array).pin_memory()
+        if into is None:
+            return staged.to(self.torch_device, non_blocking=True)
+        return into.copy_(staged, non_blocking=True)
+
+    def download(self, tensor: Tensor) -> Tensor:
+        return tensor.to("cpu", non_blocking=True)
+
+    def mark(self) -> Mark:
+        event = torch.cuda.Event(enable_timing=True)
+        event.record(torch.cuda.current_stream())
+        return event
+
+    def transfer(self, copies: Sequence[tuple[Tensor, Tensor]], to_host: bool) -> tuple[Mark, Mark]:
+        stream = self._streams[to_host]
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            start = self.mark()
+            try:
+                for target, source in copies:
+                    target.copy_(source, non_blocking=True)
+            except RuntimeError:
+                stream.synchronize()  # the pages are about to be released
+                raise
+            return start, self.mark()
+
+    def capture(self, work: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        # Not torch.cuda.graph, which collects garbage and empties the allocator's cache for every graph.
+        graph, stream = torch.cuda.CUDAGraph(), self._capture_stream
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            work()  # compiles kernels and sets up cuBLAS on this stream, which a capture may not do
+            stream.synchronize()
+            graph.capture_begin(self._graph_pool, capture_error_mode="thread_local")
+            result = work()
+            graph.capture_end()
+        torch.cuda.current_stream().wait_stream(stream)
+
+        def replay() -> Tensor:
+            graph.replay()
+            return result
+
+        return replay
+
+
+def open_device(choice: str, index: int = 0) -> Device:
+    return (
+        CudaDevice(index)
+        if choice == "cuda" or (choice == "auto" and torch.cuda.is_available())
+        else Device()
+    )

@@ -1,0 +1,175 @@
+"""The loop: schedule a step, launch it, and digest the one before."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+
+import numpy as np
+import torch
+
+from ..configs.checkpoint import Checkpoint
+from ..configs.families import read_architecture
+from ..configs.settings import EngineSettings
+from ..scheduler.scheduler import Scheduler, SchedulerLimits
+from ..scheduler.sequence import Sequence
+from .constraints import Matcher
+from .device import Device, open_device
+from .grammar import Grammars
+from .messages import Finish, Logprobs, Outputs, Request, Stats
+from .runner import Pending, Result
+from .sampler import Sampler
+from .worker import Worker
+
+NOT_FINITE = "The model's logits were not finite, or left no token to pick."
+GRAMMAR_POLL_SECONDS = 0.005
+
+
+class Engine:
+    """For one thread. Callers check that ids are in the vocabulary and that a request fits the context."""
+
+    @torch.inference_mode()
+    def __init__(self, settings: EngineSettings, device: Device | None = None) -> None:
+        checkpoint = Checkpoint.find(settings.model, settings.revision)
+        model = read_architecture(checkpoint.read_json("config.json"))
+        device = device or open_device(settings.device)
+        worker = Worker(settings, checkpoint, model, device)
+        self.info, self.runner, self.host, self.depth = worker.info, worker.runner, worker.host, device.depth
+        shares_reads = settings.prefix_attention and any(lane.is_full for lane in worker.layout.lanes)
+        self.scheduler = Scheduler(
+            SchedulerLimits(
+                lanes=worker.layout.lanes,
+                pages=self.info.device_pages,
+                max_rows=self.info.max_num_seqs,
+                max_tokens=self.info.max_num_batched_tokens,
+                prefix_caching=settings.prefix_caching,
+                min_shared_reads=self.runner.backend.min_shared_reads if shares_reads else None,
+                max_draft_rows=worker.max_draft_rows,
+            )
+        )
+        self._sampler = Sampler(self.info.max_num_seqs, model.vocab_size)
+        self._grammars = Grammars(checkpoint, model.vocab_size)
+        self._compiling: dict[int, tuple[Request, Future[Matcher]]] = {}
+        self._pending: deque[Pending] = deque()
+
+    @property
+    def busy(self) -> bool:
+        return bool(
+            self.scheduler.sequences
+            or self._pending
+            or self._compiling
+            or self.scheduler.cache.offload.in_flight
+        )
+
+    def submit(self, request: Request) -> None:
+        if (grammar := request.sampling.grammar) is None:
+            self._enqueue(request, None)
+        else:
+            self._compiling[request.id] = request, self._grammars.compile(grammar, request.sampling.stop_ids)
+
+    def abort(self, request: int) -> None:
+        if compiling := self._compiling.pop(request, None):
+            compiling[1].cancel()
+        self.scheduler.abort(request)
+        self._sampler.remove(request)
+
+    def reset_prefixes(self, tenant: str) -> None:
+        self.scheduler.cache.forget_tenant(tenant)
+
+    @torch.inference_mode()
+    def step(self) -> Outputs:
+        """Launches at most one step and digests at most one."""
+        outputs, scheduler = Outputs(), self.scheduler
+        if self._compiling:
+            self._enqueue_compiled(outputs)
+        if scheduler.needs_results:
+            self._digest(outputs)
+        step = scheduler.schedule()
+        self._sampler.admit(step.admissions)
+        self.runner.forward(step)
+        if launched := len(step.slots) > 0:
+            if self._pending and self._sampler.needs_history:
+                self._digest(outputs)  # while the device runs the forward pass
+            self._pending.append(self.runner.sample(self._sampler.plan(step)))
+        self.host.start(step.transfers)
+        stalled = not self._pending
+        if len(self._pending) >= (self.depth if launched else 1):
+            self._digest(outputs)
+        self._finish_transfers(wait=stalled)
+        for request, reason in self._sampler.failures.items():
+            if request in scheduler.sequences:
+                self.abort(request)
+                outputs.finished[request] = Finish("error", reason)
+        self._sampler.failures.clear()
+        return outputs
+
+    def run(self, requests: Iterable[Request]) -> Iterator[Outputs]:
+        for request in requests:
+            self.submit(request)
+        while self.busy:
+            yield self.step()
+
+    def stats(self) -> Stats:
+        scheduler, cache = self.scheduler, self.scheduler.cache
+        host_hits = min(cache.host_hit_tokens, scheduler.hit_tokens)
+        return Stats(
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting.sequences) + len(self._compiling),
+            pages_used=cache.pool.size - cache.available,
+            pages_shared=cache.pool.shared,
+            pages_cached=cache.available - len(cache.pool.free),
+            pages_offloaded=len(cache.offload.host.entries),
+            queried_tokens=scheduler.queried_tokens,
+            device_hit_tokens=scheduler.hit_tokens - host_hits,
+            host_hit_tokens=host_hits,
+            preemptions=scheduler.preemptions,
+            drafted_tokens=scheduler.drafter.drafted,
+            accepted_tokens=scheduler.drafter.accepted,
+        )
+
+    def close(self) -> None:
+        self.host.close()
+
+    def _enqueue(self, request: Request, matcher: Matcher | None) -> None:
+        self._sampler.add(request, matcher)
+        owner = request.tenant, request.salt
+        self.scheduler.add(Sequence(request.id, request.prompt, request.sampling, owner, request.priority))
+
+    def _enqueue_compiled(self, outputs: Outputs) -> None:
+        if not self.scheduler.sequences:
+            wait([future for _, future in self._compiling.values()], GRAMMAR_POLL_SECONDS, FIRST_COMPLETED)
+        for request, future in list(self._compiling.values()):
+            if future.done():
+                del self._compiling[request.id]
+                if error := future.exception():
+                    outputs.finished[request.id] = Finish("error", str(error))
+                else:
+                    self._enqueue(request, future.result())
+
+    def _finish_transfers(self, wait: bool) -> None:
+        if self.info.host_pages:
+            ended = self.host.poll(wait)
+            self.host.forget(list(ended))
+            for transfer, seconds in ended.items():
+                self.scheduler.finish_transfer(transfer, seconds)
+            self.scheduler.cache.offload.host.grow(len(self.host.pages))
+
+    def _digest(self, outputs: Outputs) -> None:
+        result = self._pending.popleft().wait()
+        broken = [request for request, scores in result.scores.items() if np.isnan(scores.chosen).any()]
+        progress = self.scheduler.commit(result.tokens, broken, result.seconds)
+        outputs.started, outputs.tokens = progress.started, progress.tokens
+        outputs.prompt_logprobs = {request: result.scores[request] for request in progress.scored}
+        for request, first in progress.first_sample.items():
+            count, alternatives = len(progress.tokens[request]), self._sampler.alternatives(request)
+            outputs.logprobs[request] = _slice_logprobs(result, first, count, alternatives)
+        for request, reason in progress.finished.items():
+            outputs.finished[request] = Finish(reason, NOT_FINITE if reason == "error" else None)
+            self._sampler.remove(request)
+        self._sampler.advance(progress.tokens)
+
+
+def _slice_logprobs(result: Result, first_sample: int, count: int, alternatives: int) -> Logprobs:
+    assert result.logprobs is not None and result.logprob_samples is not None
+    first = result.logprob_samples.searchsorted(first_sample)
+    chosen, top_ids, top = (column[first : first + count] for column in result.logprobs)
+    return Logprobs(chosen, top_ids[:, :alternatives], top[:, :alternatives])

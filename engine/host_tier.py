@@ -1,0 +1,78 @@
+"""The host tier's memory, and the copies to and from it. A page has the same bytes in both tiers."""
+
+import logging
+import threading
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from ..scheduler.step import Transfer
+from .device import Device, Mark
+
+log = logging.getLogger("octavo")
+
+SLAB_BYTES = 1 << 28  # a power of two, because torch rounds pinned allocations up to one
+
+
+class HostTier:
+    """Pinning is slow, so a thread does it slab by slab while requests are already being served."""
+
+    def __init__(self, device: Device, arena: Tensor, nbytes: int) -> None:
+        self._device, self._arena = device, arena
+        page_bytes = arena.shape[1]
+        slab_bytes = max(SLAB_BYTES, 1 << page_bytes.bit_length())
+        slabs, rest = divmod(nbytes, slab_bytes)
+        sizes = [slab_bytes] * slabs + [
+            1 << bit for bit in reversed(range(rest.bit_length())) if rest >> bit & 1
+        ]
+        self._slab_sizes = [size for size in sizes if size >= page_bytes]
+        self.planned_pages = sum(size // page_bytes for size in self._slab_sizes)
+        self.pages: list[Tensor] = []
+        self._copying: dict[int, tuple[Mark, Mark] | None] = {}  # None if it failed
+        self._closing = threading.Event()
+        self.pinning = threading.Thread(target=self._pin, daemon=True)
+        self.pinning.start()
+
+    def start(self, transfers: Sequence[Transfer]) -> None:
+        for transfer in transfers:
+            pairs = [(self._arena[page], self.pages[copy]) for page, copy in transfer.pages]
+            copies = [pair[::-1] for pair in pairs] if transfer.to_host else pairs
+            try:
+                self._copying[transfer.id] = self._device.transfer(copies, transfer.to_host)
+            except RuntimeError as error:
+                log.warning("A copy between the tiers failed, so its pages will be computed again: %s", error)
+                self._copying[transfer.id] = None
+
+    def poll(self, wait: bool) -> dict[int, float | None]:
+        """The seconds that each ended transfer took, or None if it failed. `wait` waits for the oldest."""
+        if wait and (oldest := next(iter(self._copying.values()), None)):
+            oldest[1].synchronize()
+        return {
+            transfer: marks and marks[0].elapsed_time(marks[1]) / 1000
+            for transfer, marks in self._copying.items()
+            if marks is None or marks[1].query()
+        }
+
+    def forget(self, transfers: Sequence[int]) -> None:
+        for transfer in transfers:
+            del self._copying[transfer]
+
+    def close(self) -> None:
+        self._closing.set()
+        self.pinning.join()
+        for marks in filter(None, self._copying.values()):
+            marks[1].synchronize()
+
+    def _pin(self) -> None:
+        page_bytes = self._arena.shape[1]
+        for size in self._slab_sizes:
+            if self._closing.is_set():
+                return
+            try:
+                slab = self._device.allocate_host(size)
+            except RuntimeError as error:
+                log.warning(
+                    "The host tier stops at %d of %d pages: %s", len(self.pages), self.planned_pages, error
+                )
+                return
+            self.pages += slab[: size // page_bytes * page_bytes].split(page_bytes)

@@ -1,0 +1,223 @@
+"""Runs steps on one device. Nothing here waits for it, but `Pending.wait`."""
+
+from bisect import bisect_left
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..configs.budget import BatchLimits
+from ..configs.layout import CacheLayout
+from ..configs.retention import pages_for
+from ..kernels.backend import SHORT_ROW, Batch, Bucket, Draws, Rows
+from ..models.attention import ExpandedRow
+from ..models.decoder import Decoder
+from ..scheduler.step import Score, Step
+from .device import Device, Mark
+from .logits import DeviceLogprobs, constrain, summarize
+from .messages import Logprobs
+from .sampler import Picks
+from .staging import Arrays, Graph, Tensors, upload
+
+SCORED_AT_ONCE = 256  # rows of vocabulary-wide logits
+PADDING_SLOT = -1
+
+
+class Result(NamedTuple):
+    tokens: list[int]  # one for each sample
+    logprobs: Logprobs | None  # of `logprob_samples`
+    logprob_samples: np.ndarray | None
+    scores: dict[int, Logprobs]  # by request
+    seconds: float
+
+
+@dataclass(slots=True)
+class Pending:
+    """A launched step. Its tensors are on the host, and hold their values once `end` has passed."""
+
+    start: Mark
+    end: Mark
+    tokens: Tensor | None = None
+    logprobs: DeviceLogprobs | None = None
+    logprob_samples: np.ndarray | None = None
+    scores: dict[int, list[DeviceLogprobs]] = field(default_factory=dict)
+
+    def wait(self) -> Result:
+        self.end.synchronize()
+        return Result(
+            tokens=[] if self.tokens is None else self.tokens.tolist(),
+            logprobs=self.logprobs and _join_logprobs([self.logprobs]),
+            logprob_samples=self.logprob_samples,
+            scores={request: _join_logprobs(parts) for request, parts in self.scores.items()},
+            seconds=self.start.elapsed_time(self.end) / 1000,
+        )
+
+
+class Forward(NamedTuple):
+    """Between a step's two halves."""
+
+    start: Mark
+    hidden: Tensor  # a row for each sample, then padding or scored tokens
+    bucket: Bucket | None
+    scores: dict[int, list[DeviceLogprobs]]
+
+
+class Runner:
+    def __init__(
+        self, model: Decoder, layout: CacheLayout, device: Device, limits: BatchLimits, max_length: int
+    ) -> None:
+        self.model, self.backend, self.layout, self.device = model, model.backend, layout, device
+        on_device = {"dtype": torch.int32, "device": device.torch_device}
+        self.page_tables = torch.zeros(len(layout.lanes), limits.rows, pages_for(max_length), **on_device)
+        self.last_tokens = torch.zeros(limits.rows + 1, **on_device)  # the extra one takes padding's
+        self._graphs: dict[Bucket, tuple[Graph, Graph]] = {}
+        self._buckets: dict[int, list[int]] = {}  # row counts, by width
+        self._forward: Forward | None = None
+        self.allocate(1)
+
+    def allocate(self, pages: int) -> None:
+        self.arena = self.device.allocate(pages * self.layout.page_bytes).view(pages, self.layout.page_bytes)
+        self.caches = [
+            self.backend.open_cache(layer, self.arena, self.page_tables[layer.lane])
+            for layer in self.layout.layers
+        ]
+
+    def capture(self, bucket: Bucket, step: Step, picks: Picks) -> None:
+        """The forward pass and sampling are two graphs, so that a grammar's mask can arrive between them."""
+        forward = Graph(
+            self.device, lambda inputs: self._run_model(inputs, []), self._inputs(step, bucket)[0]
+        )
+        hidden = forward(self._inputs(step, bucket)[0])
+        sample = Graph(
+            self.device, lambda inputs: self._draw(self.model.logits(hidden), inputs), _pad(picks, bucket)
+        )
+        self._graphs[bucket] = forward, sample
+        self._buckets[bucket.width] = sorted([*self._buckets.get(bucket.width, []), bucket.rows])
+
+    def forward(self, step: Step) -> None:
+        """Also for a step with no rows, which may still edit the page tables."""
+        start = self.device.mark()
+        if step.page_edits:
+            lanes, slots, indices, pages = np.array(step.page_edits, np.int32).T
+            places = np.ravel_multi_index((lanes, slots, indices), self.page_tables.shape).astype(np.int32)
+            edits = upload(self.device, {"places": places, "pages": pages})
+            self.page_tables.view(-1)[edits["places"]] = edits["pages"]
+        for source, target in step.copies:
+            self.arena[target].copy_(self.arena[source])
+        if not len(step.slots):
+            return
+        bucket = self._bucket(step)
+        arrays, expanded = self._inputs(step, bucket)
+        if bucket:
+            self._forward = Forward(start, self._graphs[bucket][0](arrays), bucket, {})
+            return
+        inputs = upload(self.device, arrays)
+        hidden = self._run_model(inputs, expanded)
+        scores = (
+            self._score(step.scores, hidden[int(step.samples.sum()) :], inputs["targets"])
+            if step.scores
+            else {}
+        )
+        self._forward = Forward(start, hidden, None, scores)
+
+    def sample(self, picks: Picks) -> Pending:
+        assert self._forward is not None
+        (start, hidden, bucket, scores), self._forward = self._forward, None
+        tokens = logprobs = None
+        if bucket and not picks.extras:
+            tokens = self._graphs[bucket][1](_pad(picks, bucket))
+        elif samples := len(picks.draws["slots"]):
+            inputs, logits = (
+                upload(self.device, picks.draws | picks.extras),
+                self.model.logits(hidden[:samples]),
+            )
+            wanted = inputs.get("logprob_samples")
+            raw = None if wanted is None else logits[wanted].log_softmax(1)
+            constrain(logits, inputs)
+            tokens = self._draw(logits, inputs)
+            if raw is not None:
+                logprobs = self._download(summarize(raw, tokens[wanted], picks.alternatives))
+        tokens = None if tokens is None else self.device.download(tokens)
+        return Pending(
+            start, self.device.mark(), tokens, logprobs, picks.extras.get("logprob_samples"), scores
+        )
+
+    def _bucket(self, step: Step) -> Bucket | None:
+        width = 1 if step.counts[-1] == 1 else SHORT_ROW
+        sizes = self._buckets.get(width)
+        if not sizes or step.scores or step.counts[-1] > SHORT_ROW or len(step.slots) > sizes[-1]:
+            return None
+        return Bucket(sizes[bisect_left(sizes, len(step.slots))], width)
+
+    def _inputs(self, step: Step, bucket: Bucket | None) -> tuple[Arrays, list[ExpandedRow]]:
+        ends = step.counts.cumsum(dtype=np.int32)
+        every_token = np.arange(len(step.tokens), dtype=np.int32)
+        sample_ends = step.samples.cumsum(dtype=np.int32)
+        keep = [(ends - sample_ends).repeat(step.samples) + every_token[: sample_ends[-1]]]
+        keep += [every_token[score.first_token :][: len(score.targets)] for score in step.scores]
+        arrays = {
+            "tokens": step.tokens,
+            "positions": (step.lengths - ends).repeat(step.counts) + every_token,
+            "slots": step.slots.repeat(step.counts),
+            "keep": np.concatenate(keep),
+        }
+        if bucket:
+            size = bucket.rows * bucket.width
+            arrays = {name: _padded(array, size, name) for name, array in arrays.items()}
+        elif not len(arrays["keep"]):
+            arrays["keep"] = every_token[:1]  # kernels take no empty batch
+        if step.scores:
+            arrays["targets"] = np.concatenate([score.targets for score in step.scores])
+        planned = int(step.counts.searchsorted(self.model.expansion_threshold))
+        rows = Rows(step.slots[:planned], step.counts[:planned], step.lengths[:planned], step.groups, bucket)
+        if planned:
+            arrays |= {f"work.{name}": array for name, array in self.backend.plan(rows).items()}
+        columns = (ends - step.counts, step.counts, step.slots, step.lengths)
+        return arrays, [
+            ExpandedRow(*row) for row in zip(*(part[planned:].tolist() for part in columns), strict=True)
+        ]
+
+    def _run_model(self, inputs: Tensors, expanded: list[ExpandedRow]) -> Tensor:
+        work = {
+            name.removeprefix("work."): tensor for name, tensor in inputs.items() if name.startswith("work.")
+        }
+        tokens, slots = inputs["tokens"], inputs["slots"]
+        tokens = torch.where(tokens < 0, self.last_tokens[slots], tokens)
+        return self.model(
+            tokens, Batch(inputs["positions"], slots, work), self.caches, expanded, inputs["keep"]
+        )
+
+    def _draw(self, logits: Tensor, inputs: Tensors) -> Tensor:
+        tokens = self.backend.sample(logits, Draws(*(inputs[name] for name in Draws._fields)))
+        # A row that failed may already be in the next step, which must get a real token.
+        self.last_tokens[inputs["slots"]] = tokens.clamp(min=0)
+        return tokens
+
+    def _score(self, scores: list[Score], hidden: Tensor, targets: Tensor) -> dict[int, list[DeviceLogprobs]]:
+        sizes = [len(score.targets) for score in scores]
+        return {
+            score.request: [
+                self._download(summarize(self.model.logits(part).log_softmax(1), tokens, score.alternatives))
+                for part, tokens in zip(states.split(SCORED_AT_ONCE), ids.split(SCORED_AT_ONCE), strict=True)
+            ]
+            for score, states, ids in zip(scores, hidden.split(sizes), targets.split(sizes), strict=True)
+        }
+
+    def _download(self, logprobs: DeviceLogprobs) -> DeviceLogprobs:
+        return DeviceLogprobs(*map(self.device.download, logprobs))
+
+
+def _padded(array: np.ndarray, size: int, name: str) -> np.ndarray:
+    padded = np.full(size, {"slots": PADDING_SLOT, "top_p": 1}.get(name, 0), array.dtype)
+    padded[: len(array)] = array
+    return padded
+
+
+def _pad(picks: Picks, bucket: Bucket) -> Arrays:
+    return {name: _padded(array, bucket.rows * bucket.width, name) for name, array in picks.draws.items()}
+
+
+def _join_logprobs(parts: list[DeviceLogprobs]) -> Logprobs:
+    return Logprobs(*(torch.cat(column).numpy() for column in zip(*parts, strict=True)))
