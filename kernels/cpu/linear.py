@@ -1,0 +1,95 @@
+"""Linear layers, for one matrix or for a layer's experts."""
+
+import math
+from typing import NamedTuple
+
+from .launch import Bytes, Floats, Ints, Values
+from .panels import PANEL, PANEL_ROW_BYTES, TILE_ROWS, multiply
+from .vectors import (
+    LANES,
+    as_floats,
+    as_int8,
+    as_type_of,
+    exp2,
+    is_given,
+    itemsize,
+    load,
+    maximum,
+    splat,
+    store,
+)
+
+LOG2_E = math.log2(math.e)
+PREFETCH_BYTES = 4096
+
+
+class Packed(NamedTuple):
+    """A packed matrix. A gated one has 16 gate columns and their 16 up columns in each panel."""
+
+    data: Values  # [experts, panels]
+    bias: Floats  # in the panels' order
+    panels: int
+    depth: int
+    outputs: int
+    gated: int
+
+
+class Linear(NamedTuple):
+    weight: Packed
+    x: Values
+    x_stride: int
+    rows: int
+    block_count: int
+    blocks: Ints  # for experts: [blocks, 3] of (expert, first row, rows)
+    out: Bytes  # [rows, outputs]
+    wide: int  # the result is fp32
+
+
+def linear(job: Linear, task: int, scratch: Bytes) -> None:
+    """A task is one panel times one block of rows, which stays in the L2 cache from panel to panel."""
+    weight, sums = job.weight, as_floats(scratch)
+    block, index = divmod(task, weight.panels)
+    expert, first = 0, job.rows * block // job.block_count
+    rows = job.rows * (block + 1) // job.block_count - first
+    if is_given(job.blocks):
+        expert, first, rows = job.blocks[3 * block], job.blocks[3 * block + 1], job.blocks[3 * block + 2]
+    panel = weight.data + (expert * weight.panels + index) * weight.depth * PANEL
+    panel_bytes = weight.depth * PANEL * itemsize(panel)
+    column = index * (LANES if weight.gated else PANEL)
+    columns = weight.outputs - column
+    low_bias = high_bias = splat(0)
+    if is_given(weight.bias):
+        low_bias, high_bias = load(weight.bias + index * PANEL), load(weight.bias + index * PANEL + LANES)
+
+    tiles = -(-rows // TILE_ROWS)
+    for tile in range(tiles):
+        start, end = first + rows * tile // tiles, first + rows * (tile + 1) // tiles
+        # One tile is bound by memory, and reads just ahead. Several share out fetching the next panel.
+        ahead = as_int8(panel) + (PREFETCH_BYTES if tiles == 1 else panel_bytes + panel_bytes * tile // tiles)
+        x, step = job.x + start * job.x_stride, -(-PANEL_ROW_BYTES // tiles)
+        multiply(x, job.x_stride, end - start, panel, weight.depth, sums, PANEL, False, ahead, step)
+        for row in range(end - start):
+            low, high = load(sums + row * PANEL) + low_bias, load(sums + row * PANEL + LANES) + high_bias
+            place = (start + row) * weight.outputs + column
+            out, wide_out = as_type_of(job.out, x) + place, as_floats(job.out) + place
+            if weight.gated:
+                store(out, low * high / (1 + exp2(maximum(low, -87) * -LOG2_E)), columns)
+            elif job.wide:
+                store(wide_out, low, columns)
+                store(wide_out + LANES, high, columns - LANES)
+            else:
+                store(out, low, columns)
+                store(out + LANES, high, columns - LANES)
+
+
+class Embed(NamedTuple):
+    table: Packed
+    tokens: Ints
+    out: Values  # [tokens, depth]
+
+
+def embed(job: Embed, task: int, scratch: Bytes) -> None:
+    depth, (index, column) = job.table.depth, divmod(job.tokens[task], PANEL)
+    panel, out = as_floats(job.table.data + index * depth * PANEL), as_floats(job.out + task * depth)
+    for word in range(depth * itemsize(job.out) // 4):
+        out[word] = panel[word * PANEL + column]
