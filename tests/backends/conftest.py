@@ -3,7 +3,7 @@ import torch
 from backends.harness import Rig
 
 
-@pytest.fixture(params=["cpu"])
+@pytest.fixture(params=["cpu", "triton"])
 def rig(request, device):
     """One backend, on its device."""
     torch.manual_seed(0)

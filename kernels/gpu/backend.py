@@ -1,0 +1,147 @@
+"""The Triton backend. Plain matmuls are cuBLAS's, and everything else is a kernel of this folder."""
+
+import functools
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...configs.errors import OctavoError
+from ...configs.layout import AttentionShape, CacheLayout, LayerSlice
+from ...configs.routing import Routing
+from ..backend import Batch, Draws, Matrix, Rope, Rows
+from . import attention, matmul, pages, router, rowwise, sampling
+from .blocks import INTERPRETED, power_of_two
+from .launches import Entries, Launches, find_gpu
+from .matmul import Weight
+from .pages import PagedCache
+from .plan import FIELDS, Shares, divide_step
+
+# A group costs a launch and a merge, some 20 microseconds, in which a GPU reads about half this many tokens.
+MIN_SHARED_READS = 64 if INTERPRETED else 32768
+FIRST_WITH_FP8 = 89
+
+
+class TritonBackend:
+    """`entries` stand in for the launch table's, to try other tiles."""
+
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, layout: CacheLayout, entries: Entries | None = None
+    ) -> None:
+        self._device, self._dtype, self._format = device, dtype, layout.format
+        self.launches = Launches(find_gpu(), dtype, entries)
+        if layout.format == "fp8":
+            self._require_fp8("--kv-cache-dtype fp8", "Use int8, which is also more accurate.")
+        # Full and windowed layers are planned apart: only the first share prefixes.
+        self._kinds: dict[str, list[AttentionShape]] = {}
+        for shape in dict.fromkeys(layer.shape for layer in layout.layers):
+            self._kinds.setdefault(_kind(shape), []).append(shape)
+        self._tile = functools.cache(
+            functools.partial(self.launches.attention, eight_bit=self._format != "auto")
+        )
+        self._shares = functools.cache(self._find_shares)
+        # When one token's heads fill a tile, a group has no loads to share.
+        self._groups_pay = "full" in self._kinds and self._shares("full", None).width > 1
+        self.min_shared_reads = MIN_SHARED_READS if self._groups_pay else 1 << 62
+
+    def pack(self, matrix: Matrix, gated: bool = False) -> Weight:
+        if matrix.scales is not None:
+            self._require_fp8("A checkpoint with FP8 weights", "Use the model's bf16 checkpoint.")
+        return matmul.pack(matrix, gated)
+
+    def embed(self, tokens: Tensor, table: Weight) -> Tensor:
+        return table.values.index_select(0, tokens)
+
+    def linear(self, x: Tensor, weight: Weight) -> Tensor:
+        if weight.scales is not None:
+            return matmul.matmul(x, weight, self.launches.matmul(len(x), True), x.dtype)
+        out = torch.nn.functional.linear(x, weight.values, weight.bias)
+        return rowwise.gate(out) if weight.gated else out
+
+    def logits(self, x: Tensor, weight: Weight) -> Tensor:
+        if weight.scales is not None:
+            return matmul.matmul(x, weight, self.launches.matmul(len(x), True), torch.float32)
+        if x.dtype == torch.float32 or x.is_cpu:  # only CUDA multiplies 16-bit inputs into fp32
+            out = x.float() @ weight.values.float().T
+        else:
+            out = torch.mm(x, weight.values.T, out_dtype=torch.float32)
+        return out if weight.bias is None else out + weight.bias
+
+    def norm(self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None) -> Tensor:
+        return rowwise.norm(x, weight, eps, residual)
+
+    def route(self, logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
+        return router.route(logits, bias, routing)
+
+    def experts(self, x: Tensor, picks: Tensor, weights: Tensor, gate_up: Weight, down: Weight) -> Tensor:
+        (tokens, top_k), experts = picks.shape, len(down.values)
+        # Twice the mean load, so that few experts need a second tile and a second read of their weights.
+        load = -(-power_of_two(tokens) * min(2 * top_k, experts) // experts)
+        tile = self.launches.matmul(load, down.scales is not None)
+        assignment = router.assign(picks, experts, tile.tokens)
+        inner = matmul.matmul(x, gate_up, tile, x.dtype, assignment, top_k)
+        outputs = matmul.matmul(inner, down, tile, x.dtype, assignment, pair_weights=weights)
+        return outputs.view(tokens, top_k, -1).sum(1)
+
+    def open_cache(self, layer: LayerSlice, arena: Tensor, page_table: Tensor) -> PagedCache:
+        return pages.open_cache(layer, arena, page_table, self._format, self._dtype)
+
+    def plan(self, rows: Rows) -> dict[str, np.ndarray]:
+        work = {}
+        for kind in self._kinds:
+            narrow = self._shares(kind, rows.bucket.width if rows.bucket else 0)
+            arrays = divide_step(rows, narrow, self._shares(kind, None), kind == "full" and self._groups_pay)
+            work |= {f"{kind}.{name}": array for name, array in arrays.items()}
+        return work
+
+    def write_kv(
+        self, q: Tensor, k: Tensor, v: Tensor, rope: Rope, cache: PagedCache, batch: Batch
+    ) -> Tensor:
+        return pages.write_kv(q, k, v, rope, cache, batch)
+
+    def attend(
+        self, q: Tensor, cache: PagedCache, batch: Batch, scale: float, q_latent: Tensor | None = None
+    ) -> Tensor:
+        shape, kind = cache.shape, _kind(cache.shape)
+        merges, parts = batch.work[f"{kind}.merges"], batch.work[f"{kind}.parts"]
+        results = attention.Results.empty(q, len(parts), shape)
+        for name in ("wide", "groups", "narrow"):
+            if (items := batch.work.get(f"{kind}.{name}")) is not None:
+                tile = self._tile(shape, width=items.shape[1] - FIELDS if name == "narrow" else None)
+                # A graph's groups are mostly padding, so one wave of programs loops over those that are not.
+                programs = self.launches.gpu.multiprocessors if name == "groups" else None
+                attention.attend_items(q, q_latent, results, cache, items, scale, tile, programs)
+        attention.merge(results, cache, merges)
+        return results.out
+
+    def read_kv(self, cache: PagedCache, slot: int, start: int, end: int) -> tuple[Tensor, Tensor]:
+        return pages.read_kv(cache, slot, start, end, self._dtype)
+
+    def attend_dense(
+        self, q: Tensor, k: Tensor, v: Tensor, scale: float, offset: int, out: Tensor, lse: Tensor
+    ) -> None:
+        attention.attend_dense(q, k, v, scale, offset, out, lse, self.launches.dense_attention())
+
+    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+        return sampling.sample(logits, draws)
+
+    def _find_shares(self, kind: str, width: int | None) -> Shares:
+        """For wide items if `width` is None. 0 asks for as many tokens as the smallest tile holds."""
+        shape = max(self._kinds[kind], key=lambda shape: shape.kv_heads)
+        group = shape.heads // shape.kv_heads
+        tile = self._tile(shape, width=None if width is None else width or 1)
+        width = width or max(1, (tile.queries if width is None else 16) // group)
+        programs = shape.kv_heads * -(-width * group // tile.queries)
+        items = max(1, self.launches.gpu.multiprocessors * tile.programs // programs)
+        reach = max(sum(shape.retention) for shape in self._kinds[kind])
+        return Shares(width, items, tile.min_keys, reach)
+
+    def _require_fp8(self, what: str, advice: str) -> None:
+        if (found := self.launches.gpu.capability) < FIRST_WITH_FP8:
+            raise OctavoError(
+                f"{what} needs a GPU of compute capability 8.9 or more, not {found / 10}. {advice}"
+            )
+
+
+def _kind(shape: AttentionShape) -> str:
+    return "full" if shape.retention.is_full else "windowed"

@@ -1,0 +1,95 @@
+"""Tile sizes for each GPU generation, from launches.json. `octavo bench kernels --tune` rewrites its entries."""
+
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import triton
+
+from ...configs.errors import OctavoError
+from ...configs.layout import AttentionShape
+from .blocks import INTERPRETED, padded
+
+TABLE = Path(__file__).with_name("launches.json")
+Entries = dict[str, dict[str, int]]
+
+
+class AttentionTile(NamedTuple):
+    queries: int  # at most
+    keys: int
+    warps: int
+    stages: int
+    programs: int  # for each multiprocessor: contexts are split until there are this many
+    min_keys: int  # in a split
+
+
+class MatmulTile(NamedTuple):
+    channels: int
+    tokens: int
+    depth: int
+    warps: int
+    stages: int
+
+
+class Gpu(NamedTuple):
+    capability: int
+    multiprocessors: int
+    generation: str  # its key in the table
+
+
+def find_gpu() -> Gpu:
+    if INTERPRETED:
+        return Gpu(90, 4, "interpreter")
+    driver: Any = triton.runtime.driver.active
+    capability = driver.get_current_target().arch
+    if capability < 80:
+        raise OctavoError(f"Octavo needs a GPU of compute capability 8.0 or more, not {capability / 10}.")
+    properties = driver.utils.get_device_properties(driver.get_current_device())
+    # Consumer chips of every generation have about 100 KiB of shared memory, as sm_89 has.
+    is_small = properties["max_shared_mem"] < 160 << 10
+    generation = 89 if is_small else min(capability // 10 * 10, 100)
+    return Gpu(capability, properties["multiprocessor_count"], f"sm_{generation}")
+
+
+class Launches:
+    """Entries are for 16-bit models, and heads of 128 or latents of 512. fp32 has no tensor cores to tile for."""
+
+    def __init__(self, gpu: Gpu, dtype: torch.dtype, entries: Entries | None = None) -> None:
+        self.gpu, self._is_fp32 = gpu, dtype == torch.float32 and not INTERPRETED
+        self.entries: Entries = entries or json.loads(TABLE.read_bytes())[gpu.generation]
+
+    def attention(self, shape: AttentionShape, eight_bit: bool, width: int | None = None) -> AttentionTile:
+        """For items of `width` tokens. By default, the tile with the most queries."""
+        name = "latent_" * shape.latent + "{}" + "_8bit" * eight_bit
+        scale = max(1, padded(shape.value_dim) // (512 if shape.latent else 128))
+        narrow, wide = (self._fit(name.format(kind), scale) for kind in ("decode", "prefill"))
+        return narrow if width and width * shape.heads // shape.kv_heads <= narrow.queries else wide
+
+    def dense_attention(self) -> AttentionTile:
+        return self._fit("dense", 1)
+
+    def matmul(self, tokens: int, eight_bit: bool) -> MatmulTile:
+        """For about this many tokens to a matrix."""
+        if self._is_fp32:
+            return MatmulTile(32, 16, 32, 4, 2)
+        return MatmulTile(**self._entry(f"matmul_{min(padded(tokens), 128)}" + "_8bit" * eight_bit))
+
+    def _fit(self, name: str, scale: int) -> AttentionTile:
+        tile = AttentionTile(**self._entry(name))
+        if self._is_fp32:
+            return tile._replace(queries=16, keys=16, warps=8, stages=1)
+        return tile._replace(queries=max(16, tile.queries // scale), keys=max(16, tile.keys // scale))
+
+    def _entry(self, name: str) -> dict[str, int]:
+        return self.entries.get(name) or self.entries[name.removesuffix("_8bit")]
+
+
+def write_table(table: dict[str, Entries], path: Path) -> None:
+    """One entry a line, so that a tuning run reads well as a diff."""
+    generations = (
+        f' "{generation}": {{\n'
+        + ",\n".join(f'  "{name}": {json.dumps(tile)}' for name, tile in entries.items())
+        for generation, entries in table.items()
+    )
+    path.write_text("{\n" + "\n },\n".join(generations) + "\n }\n}\n")

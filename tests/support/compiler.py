@@ -1,0 +1,92 @@
+"""Compiles real Triton launches for a GPU that is not there, and reads what the compiler made.
+
+It needs a process in which Triton was imported without TRITON_INTERPRET. Tensors are on the meta device.
+"""
+
+import collections
+import contextlib
+import functools
+import re
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+import torch
+import triton
+from torch.utils._pytree import tree_leaves
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+# Compute capability: (the shared memory that one program may ask for, multiprocessors).
+GPUS = {80: (166912, 108), 89: (101376, 142), 90: (232448, 132), 100: (232448, 148)}
+
+
+@dataclass
+class Launch:
+    kernel: triton.compiler.CompiledKernel
+    grid: tuple
+
+    @property
+    def name(self):
+        return self.kernel.name
+
+    @property
+    def shared_bytes(self):
+        return self.kernel.metadata.shared
+
+    @property
+    def registers(self):
+        return int(re.search(r"REG:(\d+)", _dump(self.kernel, "-res-usage"))[1])
+
+    @property
+    def spilled_bytes(self):
+        return int(re.search(r"STACK:(\d+)", _dump(self.kernel, "-res-usage"))[1])
+
+    @property
+    def loop(self):
+        """How often each instruction stands in the innermost loop that holds a matrix multiplication."""
+        pattern = r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]*)([^;]*);"
+        code = [(int(at, 16), op, rest) for at, op, rest in re.findall(pattern, _dump(self.kernel, "-sass"))]
+        jumps = [(int(rest.split("0x")[-1], 16), at) for at, op, rest in code if op == "BRA"]
+        loops = [[op for at, op, _ in code if start <= at <= end] for start, end in jumps if start < end]
+        return collections.Counter(min((ops for ops in loops if any("MMA" in op for op in ops)), key=len))
+
+
+@functools.cache
+def _dump(kernel, flag):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, flag, file.name], text=True)
+
+
+@contextlib.contextmanager
+def absent_gpu(capability):
+    """Yields a list that gets every launch, compiled and not run."""
+    shared_limit, multiprocessors = GPUS[capability]
+    properties = {"max_shared_mem": shared_limit, "multiprocessor_count": multiprocessors}
+    driver = SimpleNamespace(
+        get_current_device=lambda: capability,  # Triton keeps compiled kernels by device
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        utils=SimpleNamespace(get_device_properties=lambda device: properties),
+    )
+    launches, run, active = [], JITFunction.run, triton.runtime.driver._active
+
+    def compile_only(function, *args, grid, warmup, **kwargs):
+        devices = {x.device.type for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)}
+        assert devices == {"meta"}, f"{function.__name__} got tensors on {devices}"
+        assert all(size <= 65535 for size in grid[1:]), f"{function.__name__} has the grid {grid}"
+        launch = Launch(run(function, *args, grid=grid, warmup=True, **kwargs), grid)
+        assert launch.shared_bytes <= shared_limit, f"{launch.name} needs {launch.shared_bytes} shared bytes"
+        launches.append(launch)
+        return launch.kernel
+
+    triton.runtime.driver.set_active(driver)
+    JITFunction.run = compile_only
+    try:
+        yield launches
+    finally:
+        JITFunction.run = run
+        triton.runtime.driver.set_active(active)
