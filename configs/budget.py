@@ -8,8 +8,10 @@ import psutil
 
 from .architecture import Architecture
 from .errors import OctavoError
-from .layout import CacheLayout
+from .layer_budgets import apply_layer_budgets
+from .layout import CacheLayout, plan_layout
 from .settings import EngineSettings
+from .tensors import WHOLE, Shard
 
 GIB = 1 << 30
 CPU_POOL_BYTES = 4 * GIB
@@ -26,8 +28,21 @@ def gib(nbytes: float) -> str:
     return f"{nbytes / GIB:.1f} GiB" if nbytes >= GIB else f"{nbytes / (1 << 20):.1f} MiB"
 
 
+def cache_layout(
+    settings: EngineSettings, model: Architecture, itemsize: int, shard: Shard = WHOLE
+) -> CacheLayout:
+    shapes = [shard.attention(shape) for shape in model.attention_shapes]
+    if settings.kv_cache_dtype == "int4" and (model.latent or shapes[0].key_dim % 16):
+        raise OctavoError(
+            "--kv-cache-dtype int4 does not support MLA, or a head size that 16 does not divide. int8 does."
+        )
+    return plan_layout(apply_layer_budgets(settings, shapes), settings.kv_cache_dtype, itemsize)
+
+
 def batch_limits(settings: EngineSettings, gpu_bytes: int | None) -> BatchLimits:
     rows, tokens = (64, 1024) if gpu_bytes is None else (256, 8192 if gpu_bytes > 60 * GIB else 2048)
+    if settings.kv_cache_dtype == "int4" and tokens < 8192:  # every slot has exact pages of its own
+        rows = min(rows, 64)
     rows = settings.max_num_seqs or rows
     tokens = settings.max_num_batched_tokens or max(tokens, rows)
     return BatchLimits(min(rows, tokens), tokens)

@@ -1,6 +1,7 @@
 """Finds a checkpoint's files, in a folder or on the hub. Only JSON, templates and safetensors are read."""
 
 import json
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -71,9 +72,11 @@ class Checkpoint:
 
 def _download(name: str, revision: str | None, files: list[str]) -> Path:
     from huggingface_hub import errors, snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=files))
+        with disable_progress_bars() if files == list(SMALL_FILES) else nullcontext():
+            return Path(snapshot_download(name, revision=revision, allow_patterns=files))
     except errors.GatedRepoError:
         raise OctavoError(
             f"{name} is gated. Accept its terms at https://huggingface.co/{name} and set HF_TOKEN."

@@ -13,7 +13,10 @@ def pages_for(tokens: int) -> int:
 
 
 class Retention(NamedTuple):
-    """The query at position i sees key j <= i if j < sink or i - recent < j."""
+    """The query at position i sees key j <= i if j < sink or i - recent < j.
+
+    With no recent tokens, only the sink's pages are ever allocated.
+    """
 
     sink: int = 0
     recent: int = UNBOUNDED
@@ -25,7 +28,8 @@ class Retention(NamedTuple):
     def dropped_pages(self, position: int) -> range:
         """The pages that no query at or after `position` reads."""
         first = pages_for(self.sink)
-        return range(first, max(first, (position - self.recent + 1) // PAGE_TOKENS))
+        stop = (position - self.recent + 1) // PAGE_TOKENS if self.recent else UNBOUNDED
+        return range(first, max(first, stop))
 
     def needed_pages(self, start: int, end: int) -> Iterable[int]:
         """The pages of the first `end` tokens that a query at or after `start` reads."""
@@ -34,4 +38,5 @@ class Retention(NamedTuple):
 
     def peak_pages(self, length: int, chunk: int) -> int:
         """The most pages that a sequence holds on its way to `length`, in steps of at most `chunk` tokens."""
-        return min(pages_for(length), pages_for(self.sink) + pages_for(self.recent + chunk - 2) + 1)
+        window = pages_for(self.recent + chunk - 2) + 1 if self.recent else 0
+        return min(pages_for(length), pages_for(self.sink) + window)

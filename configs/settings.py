@@ -2,9 +2,9 @@
 
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat
 
-CacheFormat = Literal["auto", "int8", "fp8"]
+CacheFormat = Literal["auto", "int8", "fp8", "int4"]
 
 
 class EngineSettings(BaseModel):
@@ -38,6 +38,15 @@ class EngineSettings(BaseModel):
         default=None, ge=1, description="The size of the device tier. By default, what the memory allows."
     )
     kv_cache_dtype: CacheFormat = Field(default="auto", description="The cache's format. `auto` is exact.")
+    layer_budgets: list[PositiveFloat] = Field(
+        default=[],
+        description="Tokens that each band of layers keeps, from the lowest (256,768,1536), or shares (0.1,0.3,0.6).",
+    )
+    layer_budget_total: int | None = Field(
+        default=None,
+        ge=1,
+        description="The tokens that the shares in --layer-budgets divide among the bands.",
+    )
     host_cache_gb: float | None = Field(
         default=None,
         ge=0,
@@ -47,3 +56,4 @@ class EngineSettings(BaseModel):
     prefix_attention: bool = Field(default=True, description="Read a shared prefix once for all its rows.")
     speculation: bool = Field(default=True, description="Draft tokens from the context and verify them.")
     enforce_eager: bool = Field(default=False, description="Do not capture CUDA graphs.")
+    tensor_parallel_size: int = Field(default=1, ge=1, description="Devices that the model is spread over.")

@@ -1,16 +1,12 @@
 """What a request's history does to its logits: penalties, biases, `min_tokens` and its grammar."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
 from ..configs.sampling import Sampling
-
-
-class Matcher(Protocol):
-    def advance(self, token: int) -> None: ...
-    def allowed(self, drafts: Sequence[int]) -> np.ndarray: ...
+from .grammar import Matcher
 
 
 class Edits(NamedTuple):

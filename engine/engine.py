@@ -1,5 +1,6 @@
 """The loop: schedule a step, launch it, and digest the one before."""
 
+import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
@@ -8,14 +9,16 @@ import numpy as np
 import torch
 
 from ..configs.checkpoint import Checkpoint
+from ..configs.errors import RequestError
 from ..configs.families import read_architecture
 from ..configs.settings import EngineSettings
+from ..configs.tensors import check_rank_count
 from ..scheduler.scheduler import Scheduler, SchedulerLimits
 from ..scheduler.sequence import Sequence
-from .constraints import Matcher
 from .device import Device, open_device
-from .grammar import Grammars
+from .grammar import Grammars, Matcher
 from .messages import Finish, Logprobs, Outputs, Request, Stats
+from .ranks import Leader
 from .runner import Pending, Result
 from .sampler import Sampler
 from .worker import Worker
@@ -31,9 +34,14 @@ class Engine:
     def __init__(self, settings: EngineSettings, device: Device | None = None) -> None:
         checkpoint = Checkpoint.find(settings.model, settings.revision)
         model = read_architecture(checkpoint.read_json("config.json"))
-        device = device or open_device(settings.device)
-        worker = Worker(settings, checkpoint, model, device)
-        self.info, self.runner, self.host, self.depth = worker.info, worker.runner, worker.host, device.depth
+        if settings.tensor_parallel_size > 1:
+            check_rank_count(model, settings.tensor_parallel_size)
+            self.worker = worker = Leader(settings)
+        else:
+            self.worker = worker = Worker(
+                settings, device or open_device(settings.device), checkpoint=checkpoint
+            )
+        self.info, self.depth = worker.info, worker.device.depth
         shares_reads = settings.prefix_attention and any(lane.is_full for lane in worker.layout.lanes)
         self.scheduler = Scheduler(
             SchedulerLimits(
@@ -42,14 +50,16 @@ class Engine:
                 max_rows=self.info.max_num_seqs,
                 max_tokens=self.info.max_num_batched_tokens,
                 prefix_caching=settings.prefix_caching,
-                min_shared_reads=self.runner.backend.min_shared_reads if shares_reads else None,
+                min_shared_reads=worker.runner.backend.min_shared_reads if shares_reads else None,
                 max_draft_rows=worker.max_draft_rows,
+                seals_pages=worker.layout.tails is not None,
             )
         )
         self._sampler = Sampler(self.info.max_num_seqs, model.vocab_size)
         self._grammars = Grammars(checkpoint, model.vocab_size)
         self._compiling: dict[int, tuple[Request, Future[Matcher]]] = {}
         self._pending: deque[Pending] = deque()
+        self._digested_at = 0.0
 
     @property
     def busy(self) -> bool:
@@ -85,12 +95,13 @@ class Engine:
             self._digest(outputs)
         step = scheduler.schedule()
         self._sampler.admit(step.admissions)
-        self.runner.forward(step)
+        self.worker.forward(step)
         if launched := len(step.slots) > 0:
             if self._pending and self._sampler.needs_history:
                 self._digest(outputs)  # while the device runs the forward pass
-            self._pending.append(self.runner.sample(self._sampler.plan(step)))
-        self.host.start(step.transfers)
+            self._pending.append(self.worker.sample(self._sampler.plan(step)))
+        if step.transfers:
+            self.worker.start_transfers(step.transfers)
         stalled = not self._pending
         if len(self._pending) >= (self.depth if launched else 1):
             self._digest(outputs)
@@ -98,7 +109,7 @@ class Engine:
         for request, reason in self._sampler.failures.items():
             if request in scheduler.sequences:
                 self.abort(request)
-                outputs.finished[request] = Finish("error", reason)
+                outputs.finished[request] = Finish("error", reason, bad_request=True)
         self._sampler.failures.clear()
         return outputs
 
@@ -110,7 +121,6 @@ class Engine:
 
     def stats(self) -> Stats:
         scheduler, cache = self.scheduler, self.scheduler.cache
-        host_hits = min(cache.host_hit_tokens, scheduler.hit_tokens)
         return Stats(
             running=len(scheduler.running),
             waiting=len(scheduler.waiting.sequences) + len(self._compiling),
@@ -119,17 +129,20 @@ class Engine:
             pages_cached=cache.available - len(cache.pool.free),
             pages_offloaded=len(cache.offload.host.entries),
             queried_tokens=scheduler.queried_tokens,
-            device_hit_tokens=scheduler.hit_tokens - host_hits,
-            host_hit_tokens=host_hits,
+            device_hit_tokens=scheduler.device_hit_tokens,
+            host_hit_tokens=scheduler.host_hit_tokens,
             preemptions=scheduler.preemptions,
             drafted_tokens=scheduler.drafter.drafted,
             accepted_tokens=scheduler.drafter.accepted,
+            computed_tokens=scheduler.computed_tokens,
         )
 
     def close(self) -> None:
-        self.host.close()
+        self.worker.close()
 
     def _enqueue(self, request: Request, matcher: Matcher | None) -> None:
+        if not self.scheduler.sequences:
+            self._digested_at = time.perf_counter()
         self._sampler.add(request, matcher)
         owner = request.tenant, request.salt
         self.scheduler.add(Sequence(request.id, request.prompt, request.sampling, owner, request.priority))
@@ -141,22 +154,28 @@ class Engine:
             if future.done():
                 del self._compiling[request.id]
                 if error := future.exception():
-                    outputs.finished[request.id] = Finish("error", str(error))
+                    outputs.finished[request.id] = Finish(
+                        "error", str(error), isinstance(error, RequestError)
+                    )
                 else:
                     self._enqueue(request, future.result())
 
     def _finish_transfers(self, wait: bool) -> None:
-        if self.info.host_pages:
-            ended = self.host.poll(wait)
-            self.host.forget(list(ended))
+        offload = self.scheduler.cache.offload
+        if offload.in_flight or offload.host.size < self.info.host_pages:
+            ended, host_pages = self.worker.poll_transfers(wait)
+            offload.host.grow(host_pages)
             for transfer, seconds in ended.items():
                 self.scheduler.finish_transfer(transfer, seconds)
-            self.scheduler.cache.offload.host.grow(len(self.host.pages))
 
     def _digest(self, outputs: Outputs) -> None:
         result = self._pending.popleft().wait()
         broken = [request for request, scores in result.scores.items() if np.isnan(scores.chosen).any()]
-        progress = self.scheduler.commit(result.tokens, broken, result.seconds)
+        # The time since the last result counts too: a step with drafts cannot overlap with its neighbours.
+        earlier, self._digested_at = self._digested_at, time.perf_counter()
+        progress = self.scheduler.commit(
+            result.tokens, broken, max(result.seconds, self._digested_at - earlier)
+        )
         outputs.started, outputs.tokens = progress.started, progress.tokens
         outputs.prompt_logprobs = {request: result.scores[request] for request in progress.scored}
         for request, first in progress.first_sample.items():

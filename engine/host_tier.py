@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
@@ -12,13 +12,16 @@ from .device import Device, Mark
 log = logging.getLogger("octavo")
 
 SLAB_BYTES = 1 << 28  # a power of two, because torch rounds pinned allocations up to one
+RUNNING, FAILED, DONE = range(3)  # in this order, the least over the ranks is the state of all
+
+Least = Callable[[list[int]], list[int]]  # the smallest of each number over all ranks
 
 
 class HostTier:
     """Pinning is slow, so a thread does it slab by slab while requests are already being served."""
 
-    def __init__(self, device: Device, arena: Tensor, nbytes: int) -> None:
-        self._device, self._arena = device, arena
+    def __init__(self, device: Device, arena: Tensor, nbytes: int, least: Least) -> None:
+        self._device, self._arena, self._least = device, arena, least
         page_bytes = arena.shape[1]
         slab_bytes = max(SLAB_BYTES, 1 << page_bytes.bit_length())
         slabs, rest = divmod(nbytes, slab_bytes)
@@ -36,26 +39,31 @@ class HostTier:
     def start(self, transfers: Sequence[Transfer]) -> None:
         for transfer in transfers:
             pairs = [(self._arena[page], self.pages[copy]) for page, copy in transfer.pages]
-            copies = [pair[::-1] for pair in pairs] if transfer.to_host else pairs
+            copies = [(copy, page) for page, copy in pairs] if transfer.to_host else pairs
             try:
                 self._copying[transfer.id] = self._device.transfer(copies, transfer.to_host)
             except RuntimeError as error:
                 log.warning("A copy between the tiers failed, so its pages will be computed again: %s", error)
                 self._copying[transfer.id] = None
 
-    def poll(self, wait: bool) -> dict[int, float | None]:
-        """The seconds that each ended transfer took, or None if it failed. `wait` waits for the oldest."""
+    def poll(self, wait: bool) -> tuple[dict[int, float | None], int]:
+        """The seconds that each ended transfer took (None if it failed), and the pages that are ready for use.
+
+        Both hold for every rank. `wait` waits for the oldest transfer.
+        """
         if wait and (oldest := next(iter(self._copying.values()), None)):
             oldest[1].synchronize()
-        return {
-            transfer: marks and marks[0].elapsed_time(marks[1]) / 1000
-            for transfer, marks in self._copying.items()
-            if marks is None or marks[1].query()
-        }
-
-    def forget(self, transfers: Sequence[int]) -> None:
-        for transfer in transfers:
-            del self._copying[transfer]
+        states = [
+            FAILED if marks is None else DONE if marks[1].query() else RUNNING
+            for marks in self._copying.values()
+        ]
+        *states, pages = self._least([*states, len(self.pages)])
+        ended = {}
+        for transfer, state in zip(list(self._copying), states, strict=True):
+            if state != RUNNING:
+                marks = self._copying.pop(transfer)
+                ended[transfer] = marks[0].elapsed_time(marks[1]) / 1000 if marks and state == DONE else None
+        return ended, pages
 
     def close(self) -> None:
         self._closing.set()

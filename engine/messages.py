@@ -32,6 +32,7 @@ class Logprobs(NamedTuple):
 class Finish(NamedTuple):
     reason: FinishReason
     error: str | None = None
+    bad_request: bool = False  # the error is the request's own doing
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +51,7 @@ class Stats:
     preemptions: int
     drafted_tokens: int
     accepted_tokens: int
+    computed_tokens: int = 0
 
 
 @dataclass(slots=True)

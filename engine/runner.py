@@ -20,6 +20,7 @@ from .logits import DeviceLogprobs, constrain, summarize
 from .messages import Logprobs
 from .sampler import Picks
 from .staging import Arrays, Graph, Tensors, upload
+from .tails import Tails
 
 SCORED_AT_ONCE = 256  # rows of vocabulary-wide logits
 PADDING_SLOT = -1
@@ -70,7 +71,9 @@ class Runner:
     ) -> None:
         self.model, self.backend, self.layout, self.device = model, model.backend, layout, device
         on_device = {"dtype": torch.int32, "device": device.torch_device}
-        self.page_tables = torch.zeros(len(layout.lanes), limits.rows, pages_for(max_length), **on_device)
+        self.tails = Tails(layout, limits, device) if layout.tails else None
+        tables = len(layout.lanes) + bool(self.tails)
+        self.page_tables = torch.zeros(tables, limits.rows, pages_for(max_length), **on_device)
         self.last_tokens = torch.zeros(limits.rows + 1, **on_device)  # the extra one takes padding's
         self._graphs: dict[Bucket, tuple[Graph, Graph]] = {}
         self._buckets: dict[int, list[int]] = {}  # row counts, by width
@@ -79,10 +82,12 @@ class Runner:
 
     def allocate(self, pages: int) -> None:
         self.arena = self.device.allocate(pages * self.layout.page_bytes).view(pages, self.layout.page_bytes)
-        self.caches = [
-            self.backend.open_cache(layer, self.arena, self.page_tables[layer.lane])
-            for layer in self.layout.layers
-        ]
+        self.caches = []
+        for index, layer in enumerate(self.layout.layers):
+            exact = (self.tails.exact_parts(index, self.arena, self.page_tables),) if self.tails else ()
+            self.caches.append(
+                self.backend.open_cache(layer, self.arena, self.page_tables[layer.lane], *exact)
+            )
 
     def capture(self, bucket: Bucket, step: Step, picks: Picks) -> None:
         """The forward pass and sampling are two graphs, so that a grammar's mask can arrive between them."""
@@ -99,9 +104,9 @@ class Runner:
     def forward(self, step: Step) -> None:
         """Also for a step with no rows, which may still edit the page tables."""
         start = self.device.mark()
-        if step.page_edits:
-            lanes, slots, indices, pages = np.array(step.page_edits, np.int32).T
-            places = np.ravel_multi_index((lanes, slots, indices), self.page_tables.shape).astype(np.int32)
+        if page_edits := step.page_edits + (self.tails.page_edits(step) if self.tails else []):
+            *where, pages = np.array(page_edits, np.int32).T
+            places = np.array(np.ravel_multi_index(tuple(where), self.page_tables.shape), np.int32)
             edits = upload(self.device, {"places": places, "pages": pages})
             self.page_tables.view(-1)[edits["places"]] = edits["pages"]
         for source, target in step.copies:

@@ -9,7 +9,8 @@ import numpy as np
 from ..configs.errors import RequestError
 from ..configs.sampling import Sampling
 from ..scheduler.step import Step
-from .constraints import Constraints, Matcher
+from .constraints import Constraints
+from .grammar import Matcher
 from .messages import Request
 
 GREEDY_BELOW = 1e-5  # dividing by a smaller temperature would overflow

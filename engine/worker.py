@@ -1,8 +1,8 @@
-"""One rank's start-up: loads its slice of the model, measures what is left, and makes the pool of that."""
+"""One rank: loads its slice of the model, makes the pool of the memory that is left, and runs steps."""
 
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Sequence
 
 import torch
 from rich.console import Console
@@ -13,17 +13,19 @@ from ..configs.architecture import Architecture
 from ..configs.budget import GIB, gib
 from ..configs.checkpoint import Checkpoint
 from ..configs.errors import OctavoError
-from ..configs.layout import plan_layout
+from ..configs.families import read_architecture
 from ..configs.settings import EngineSettings
 from ..configs.tensors import WHOLE, Shard, weight_bytes
-from ..kernels.backend import SHORT_ROW, load_backend
+from ..kernels.backend import SHORT_ROW, Bucket, load_backend
 from ..models.decoder import Decoder
 from ..models.loader import Loader
 from ..models.sources import CheckpointSource, DummySource
+from ..scheduler.step import Step, Transfer
 from .device import Device
-from .host_tier import HostTier
+from .host_tier import HostTier, Least
 from .messages import EngineInfo
-from .runner import Runner
+from .runner import Pending, Runner
+from .sampler import Picks
 from .warmup import WarmUp, buckets
 
 log = logging.getLogger("octavo")
@@ -34,77 +36,57 @@ GPU_SLACK_BYTES = GIB // 2  # for the graphs themselves, and for fragments that 
 
 
 class Worker:
-    """`least` gives the smallest of a number over all ranks, so that they settle on the same sizes."""
-
     def __init__(
         self,
         settings: EngineSettings,
-        checkpoint: Checkpoint,
-        model: Architecture,
         device: Device,
         shard: Shard = WHOLE,
-        least: Callable[[int], int] = int,
+        least: Least = list,
+        checkpoint: Checkpoint | None = None,
     ) -> None:
-        self._settings, self._device, self._shard = settings, device, shard
+        self.settings, self.device, self.shard = settings, device, shard
+        checkpoint = checkpoint or Checkpoint.find(settings.model, settings.revision)
+        model = read_architecture(checkpoint.read_json("config.json"))
         self._gpu_bytes, self._free_at_start = device.total_bytes(), device.free_bytes()
         on_gpu = self._gpu_bytes is not None
-        backend_name, interpreted = _pick_backend(settings, on_gpu)
+        backend, interpreted = _pick_backend(settings, on_gpu)
         dtype = DTYPES.get(settings.dtype) or device.best_dtype(DTYPES.get(model.dtype, torch.float32))
-        shapes = [shard.attention(shape) for shape in model.attention_shapes]
-        self.layout = layout = plan_layout(shapes, settings.kv_cache_dtype, dtype.itemsize)
-        limits, longest = (
-            budget.batch_limits(settings, self._gpu_bytes),
-            budget.context_limit(settings, model),
-        )
+        self.layout = layout = budget.cache_layout(settings, model, dtype.itemsize, shard)
+        self.limits = limits = budget.batch_limits(settings, self._gpu_bytes)
         self.max_draft_rows = min(MAX_DRAFT_ROWS, limits.rows) if settings.speculation else 0
-
-        weights = weight_bytes(model, dtype.itemsize, shard, keep_fp8=backend_name == "triton")
+        longest = budget.context_limit(settings, model)
+        weights = weight_bytes(model, dtype.itemsize, shard, keep_fp8=backend == "triton")
         if weights > (room := self._room(self._free_at_start)):
             raise OctavoError(
                 f"The model's weights need {gib(weights)}, and {device.name} has {gib(room)} to give. "
                 "Spread them with --tensor-parallel-size, or pick a smaller or FP8 checkpoint."
             )
-        backend = load_backend(backend_name, device.torch_device, dtype, layout)
-        source = (
-            DummySource(model) if settings.load_format == "dummy" else CheckpointSource(checkpoint, model)
+        self.runner = Runner(
+            self._load(checkpoint, model, backend, dtype, longest), layout, device, limits, longest
         )
-        console = Console(stderr=True)
-        with Progress(
-            console=console, transient=True, disable=shard.rank > 0 or not console.is_terminal
-        ) as bar:
-            task = bar.add_task("Loading weights", total=len(source.specs))
-            loader = Loader(source, backend, device.torch_device, dtype, shard, lambda: bar.advance(task))
-            self.runner = Runner(Decoder(model, layout, loader, longest), layout, device, limits, longest)
+        least([0])  # waits for the other ranks, without the time limit of the model's own collectives
 
         warm_up = WarmUp(self.runner, limits, longest)
         graphs = (
             buckets(limits, self.max_draft_rows) if device.has_graphs and not settings.enforce_eager else []
         )
-        if on_gpu:
-            reserve = GPU_SLACK_BYTES + device.peak_bytes(warm_up.run_largest)
-            if graphs:  # their pool holds the largest one's tensors for good
-                reserve += device.peak_bytes(lambda: warm_up.run([graphs[0].width] * graphs[0].rows))
-            room = cap = self._room(device.free_bytes()) - reserve
-        else:
-            room = self._room(device.free_bytes())
-            one_context = layout.peak_pages(longest, limits.tokens) * layout.page_bytes
-            cap = min(room // 2, max(budget.CPU_POOL_BYTES, one_context))
-        pages = least(budget.pool_pages(settings, layout, room, cap))
-        max_length = budget.fit_context(settings, longest, layout, pages, limits.tokens)
+        pages = self._pool_pages(warm_up, graphs, longest)
         ram = budget.free_ram() - (0 if on_gpu else pages * layout.page_bytes * shard.ranks)
-        host_bytes = least(budget.host_tier_bytes(settings, on_gpu, ram) // shard.ranks)
-
+        pages, host_bytes = least([pages, budget.host_tier_bytes(settings, on_gpu, ram) // shard.ranks])
+        max_length = budget.fit_context(settings, longest, layout, pages, limits.tokens)
+        if max_length < longest and shard.rank == 0:
+            log.warning("The pool holds a context of %d tokens, of the model's %d", max_length, longest)
         self.runner.allocate(pages)
         if on_gpu:
             warm_up.run_every_kind()
-        elif not interpreted:
+        elif not interpreted:  # loads the compiled kernels
             warm_up.run([1, min(limits.tokens, 2 * SHORT_ROW)][-limits.rows :])
         for bucket in graphs:
             warm_up.capture(bucket)
-        self.host = HostTier(device, self.runner.arena, host_bytes)
+        self.host = HostTier(device, self.runner.arena, host_bytes, least)
         self.info = EngineInfo(
             device=device.name,
-            backend=backend_name,
+            backend=backend,
             dtype=str(dtype).removeprefix("torch."),
             vocab_size=model.vocab_size,
             max_model_len=max_length,
@@ -117,14 +99,66 @@ class Worker:
             kv_cache_tokens=layout.tokens_held(pages),
             interpreted=interpreted,
         )
-        if max_length < longest and shard.rank == 0:
-            log.warning("The pool holds a context of %d tokens, of the model's %d", max_length, longest)
+
+    def announce(self, method: str, *arguments: object) -> None:
+        """Tells the ranks that follow this one, if any, to make the same call."""
+
+    def forward(self, step: Step) -> None:
+        self.announce("forward", step)
+        self.runner.forward(step)
+
+    def sample(self, picks: Picks) -> Pending:
+        self.announce("sample", picks)
+        return self.runner.sample(picks)
+
+    def start_transfers(self, transfers: Sequence[Transfer]) -> None:
+        self.announce("start_transfers", transfers)
+        self.host.start(transfers)
+
+    def poll_transfers(self, wait: bool) -> tuple[dict[int, float | None], int]:
+        self.announce("poll_transfers", wait)
+        return self.host.poll(wait)
+
+    def close(self) -> None:
+        self.announce("close")
+        self.host.close()
+
+    def _load(
+        self, checkpoint: Checkpoint, model: Architecture, name: str, dtype: torch.dtype, longest: int
+    ) -> Decoder:
+        device = self.device.torch_device
+        backend = load_backend(name, device, dtype, self.layout)
+        source = (
+            DummySource(model)
+            if self.settings.load_format == "dummy"
+            else CheckpointSource(checkpoint, model)
+        )
+        console = Console(stderr=True)
+        with Progress(
+            console=console, transient=True, disable=self.shard.rank > 0 or not console.is_terminal
+        ) as bar:
+            task = bar.add_task("Loading weights", total=len(source.specs))
+            loader = Loader(source, backend, device, dtype, self.shard, lambda: bar.advance(task))
+            return Decoder(model, self.layout, loader, longest)
+
+    def _pool_pages(self, warm_up: WarmUp, graphs: list[Bucket], longest: int) -> int:
+        device, layout = self.device, self.layout
+        if self._gpu_bytes is None:
+            room = self._room(device.free_bytes()) - layout.tail_bytes(*self.limits)
+            one_context = layout.peak_pages(longest, self.limits.tokens) * layout.page_bytes
+            cap = min(room // 2, max(budget.CPU_POOL_BYTES, one_context))
+        else:
+            reserve = GPU_SLACK_BYTES + device.peak_bytes(warm_up.run_largest)
+            if graphs:  # their pool holds the largest one's tensors for good
+                reserve += device.peak_bytes(lambda: warm_up.run([graphs[0].width] * graphs[0].rows))
+            room = cap = self._room(device.free_bytes()) - reserve
+        return budget.pool_pages(self.settings, layout, room, cap)
 
     def _room(self, free: int) -> int:
         """What this rank may still allocate, when the device has `free` bytes."""
         if self._gpu_bytes is None:
-            return free // self._shard.ranks
-        allowed = int(self._settings.gpu_memory_utilization * self._gpu_bytes)
+            return free // self.shard.ranks
+        allowed = int(self.settings.gpu_memory_utilization * self._gpu_bytes)
         return min(free, allowed - (self._free_at_start - free))
 
 

@@ -45,6 +45,28 @@ class Rope(NamedTuple):
     adjacent: bool  # pairs are (2i, 2i + 1), not (i, i + key_dim / 2)
 
 
+class Region(NamedTuple):
+    """A layer's slice of some pages, and the table that finds them."""
+
+    layer: LayerSlice
+    arena: Tensor
+    page_table: Tensor
+
+
+class ExactParts(NamedTuple):
+    """What the 4-bit format keeps exact.
+
+    `write_kv` turns q, k and v by a Hadamard matrix, and stores k and v exactly in the tail. It seals each page
+    whose last token is in the step: K as the page's mean plus 4-bit differences, V in 4 bits, with a scale for
+    each token and head. Token 0 is left out of its page's mean, and is kept exactly in `first_token`.
+    In `attend`, a query reads its own page from the tail, token 0 exactly, and the rest sealed, even if this step
+    sealed them. So results do not depend on chunking. The output is turned back.
+    """
+
+    tail: Region  # exact pages; the table is valid for the pages that this step's tokens are in
+    first_token: Region  # at the table's index 0, with room for one exact token
+
+
 class Bucket(NamedTuple):
     """The size of a captured step: at most `rows` rows of at most `width` tokens, padded to their product."""
 
@@ -122,7 +144,9 @@ class Backend(Protocol):
         """The weighted sum of each token's experts."""
         ...
 
-    def open_cache(self, layer: LayerSlice, arena: Tensor, page_table: Tensor) -> Cache:
+    def open_cache(
+        self, layer: LayerSlice, arena: Tensor, page_table: Tensor, exact: ExactParts | None = None
+    ) -> Cache:
         """A layer's view of `arena` (uint8 [pages, page_bytes]) through its lane's int32 [slots, pages] table.
 
         Bytes that were never written, and table entries that the retention rule does not need, hold anything.

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..configs.architecture import Architecture, Latent
-from ..configs.layout import AttentionShape
+from ..configs.layout import AttentionShape, CacheLayout
 from ..configs.retention import UNBOUNDED
 from ..kernels.backend import SHORT_ROW, Batch, Cache, Matrix, Rope
 from ..kernels.hadamard import hadamard
@@ -19,7 +19,7 @@ EXPANDED_KEYS = 2048  # expanded at a time, which bounds the memory whatever the
 
 class ExpandedRow(NamedTuple):
     first_token: int
-    count: int
+    tokens: int
     slot: int
     length: int
 
@@ -32,9 +32,9 @@ class Context(NamedTuple):
     expanded: Sequence[ExpandedRow]  # the last rows, which `batch.work` leaves out
 
 
-def expansion_threshold(model: Architecture) -> int:
+def expansion_threshold(model: Architecture, layout: CacheLayout) -> int:
     """The query count from which expanding a row's latents into keys and values takes fewer multiplications."""
-    if model.latent is None:
+    if model.latent is None or not all(lane.is_full for lane in layout.lanes):
         return UNBOUNDED
     rank, expanded = model.layers[0].attention.value_dim, model.latent.nope_dim + model.latent.value_dim
     saved_by_pair = 2 * rank - expanded
@@ -117,20 +117,20 @@ class LatentAttention:
             mixed = backend.attend(q_rotary[:absorbed], cache, context.batch, self.scale, q_latent)
             torch.bmm(mixed.transpose(0, 1), self.value_up, out=out[:absorbed].transpose(0, 1))
         for row in context.expanded:
-            span = slice(row.first_token, row.first_token + row.count)
+            span = slice(row.first_token, row.first_token + row.tokens)
             out[span] = self._attend_expanded(torch.cat([q_nope[span], q_rotary[span]], 2), cache, row)
         return backend.linear(out.view(tokens, -1), self.output)
 
     def _attend_expanded(self, q: Tensor, cache: Cache, row: ExpandedRow) -> Tensor:
         heads, nope_dim = self.shape.heads, self.latent.nope_dim
-        out = q.new_zeros(row.count, heads, self.latent.value_dim, dtype=torch.float32)
-        lse = out.new_full((row.count, heads), -torch.inf)
+        out = q.new_zeros(row.tokens, heads, self.latent.value_dim, dtype=torch.float32)
+        lse = out.new_full((row.tokens, heads), -torch.inf)
         for start in range(0, row.length, EXPANDED_KEYS):
             rotary_keys, latents = self.backend.read_kv(
                 cache, row.slot, start, min(start + EXPANDED_KEYS, row.length)
             )
             expanded = (latents[:, 0] @ self.up.T).unflatten(1, (heads, -1))
             keys = torch.cat([expanded[..., :nope_dim], rotary_keys.expand(-1, heads, -1)], 2)
-            offset = row.length - row.count - start
+            offset = row.length - row.tokens - start
             self.backend.attend_dense(q, keys, expanded[..., nope_dim:], self.scale, offset, out, lse)
         return out

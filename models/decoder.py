@@ -30,7 +30,7 @@ class Decoder:
     def __init__(self, model: Architecture, layout: CacheLayout, loader: Loader, max_length: int) -> None:
         self.backend, self.shard, self.eps = loader.backend, loader.shard, model.norm_eps
         self.vocab_size, self.vocabulary = model.vocab_size, loader.shard.span(model.vocab_size)
-        self.expansion_threshold = expansion_threshold(model)
+        self.expansion_threshold = expansion_threshold(model, layout)
         self.rope = build_rope(model.rope, model.layers[0].attention.key_dim, max_length, loader.device)
         self.embedding = loader.linear(EMBEDDING)
         self.blocks = [_block(model, layout, loader, index) for index in range(len(model.layers))]

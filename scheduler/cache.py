@@ -17,13 +17,15 @@ class Room(Enum):
 
 
 class PageCache:
-    def __init__(self, lanes: Many[Retention], pages: int, chunk: int, caching: bool) -> None:
+    def __init__(
+        self, lanes: Many[Retention], pages: int, chunk: int, caching: bool, whole_pages: bool
+    ) -> None:
         self.lanes, self.chunk, self.caching = lanes, chunk, caching
+        self.whole_pages = whole_pages
         self.pool = Pool(DEVICE, pages)
         self.index = PrefixIndex(lanes)
         self.offload = Offload(self.pool)
         self.parked: dict[int, Sequence] = {}  # by the transfer that it waits for
-        self.host_hit_tokens = 0
         # For the step being built.
         self.edits: list[tuple[int, int, int, int]] = []
         self.copies: list[tuple[int, int]] = []
@@ -35,14 +37,15 @@ class PageCache:
     def owed(self, sequence: Sequence) -> int:
         """Pages that a running sequence needs beyond those it holds, to compute the tokens it knows."""
         return sum(
-            max(0, rule.peak_pages(sequence.known, self.chunk) - len(pages) + kept - pages_for(rule.sink))
-            for rule, pages, kept in zip(self.lanes, sequence.pages, sequence.kept_from, strict=True)
+            max(0, rule.peak_pages(sequence.known, self.chunk) - len(pages) + pages.count(ABSENT))
+            for rule, pages in zip(self.lanes, sequence.pages, strict=True)
         )
 
-    def lookup(self, sequence: Sequence) -> Hit:
-        hit = self.index.match(sequence.owner, sequence.tokens, sequence.reusable)
+    def lookup(self, sequence: Sequence, whole_pages: bool = False) -> Hit:
+        query = sequence.owner, sequence.tokens, sequence.reusable, whole_pages or self.whole_pages
+        hit = self.index.match(*query)
         if self.offload.host.size and (loads := len(self._split(hit)[1])):
-            near = self.index.match(sequence.owner, sequence.tokens, sequence.reusable, use_host=False)
+            near = self.index.match(*query, use_host=False)
             return hit if self.offload.pays(loads, hit.tokens - near.tokens) else near
         return hit
 
@@ -52,8 +55,7 @@ class PageCache:
         need = reserved + sum(rule.peak_pages(len(sequence.tokens), self.chunk) for rule in self.lanes)
         if hit.tokens % PAGE_TOKENS and not self._fits(hit, need + len(self.lanes)):
             # A page that is copied in part is held beside its copy for a moment. Go without.
-            hit = self.index.match(sequence.owner, sequence.tokens, hit.tokens // PAGE_TOKENS * PAGE_TOKENS)
-            hit = Hit([], 0) if hit.tokens % PAGE_TOKENS else hit
+            hit = self.lookup(sequence, whole_pages=True)
         if not self._fits(hit, need):
             return Room.NONE
         resident, loads = self._split(hit)
@@ -70,7 +72,7 @@ class PageCache:
             sequence.loading = True
         if sequence.cached is None:
             sequence.cached = hit.tokens
-            self.host_hit_tokens += min(hit.tokens, len({node for node, _ in loads}) * PAGE_TOKENS)
+            sequence.restored = min(hit.tokens, len({node for node, _ in loads}) * PAGE_TOKENS)
         self._attach(sequence, slot, hit)
         return Room.NOW
 
@@ -78,15 +80,22 @@ class PageCache:
         """Makes room for a row that computes up to `end`, and publishes the pages that it fills."""
         self._slide_windows(sequence)
         missing = range(sequence.capacity // PAGE_TOKENS, pages_for(end))
-        if (need := len(missing) * len(self.lanes)) > self.available:
+        wanted = [
+            (lane, index)
+            for index in missing
+            for lane, kept in enumerate(sequence.kept_from)
+            if index not in range(pages_for(self.lanes[lane].sink), kept)
+        ]
+        if len(wanted) > self.available:
             return Room.NONE
-        if not self.offload.is_clear(need):
+        if not self.offload.is_clear(len(wanted)):
             return Room.SOON
-        for index in missing:
-            for lane, pages in enumerate(sequence.pages):
-                pages.append(page := self.pool.take())
-                self.edits.append((lane, sequence.slot, index, page))
-            sequence.capacity += PAGE_TOKENS
+        for pages in sequence.pages:
+            pages += [ABSENT] * len(missing)
+        for lane, index in wanted:
+            sequence.pages[lane][index] = page = self.pool.take()
+            self.edits.append((lane, sequence.slot, index, page))
+        sequence.capacity += len(missing) * PAGE_TOKENS
         if sequence.borrowed:
             for source, pages in zip(sequence.borrowed, sequence.pages, strict=True):
                 self.copies.append((source, pages[sequence.inherited]))
@@ -102,7 +111,7 @@ class PageCache:
                 self.offload.forget(node)
             del sequence.path[:-1]
         elif not sequence.borrowed:
-            self._publish(sequence, min(sequence.computed, len(sequence.tokens)), whole_only=False)
+            self._publish(sequence, min(sequence.computed, len(sequence.tokens)), self.whole_pages)
         for page in sequence.borrowed:
             self.pool.release(page)
         # Last pages first, so that eviction takes a prefix from its end.

@@ -72,11 +72,15 @@ class PrefixIndex:
         root.detach()
         return root
 
-    def match(self, owner: tuple[str, str], tokens: array, limit: int, use_host: bool = True) -> Hit:
+    def match(
+        self, owner: tuple[str, str], tokens: array, limit: int, whole_pages: bool, use_host: bool = True
+    ) -> Hit:
         """The longest prefix, of at most `limit` tokens, for which every lane has the pages that it needs."""
         nodes: list[Node] = []
         best, last_gap = 0, [-1] * len(self.lanes)
         for index, (node, end) in enumerate(self._walk(owner, tokens, limit)):
+            if whole_pages and end % PAGE_TOKENS:
+                break
             nodes.append(node)
             on_device, on_host = node.pages
             if ABSENT in on_device:

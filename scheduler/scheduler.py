@@ -34,6 +34,7 @@ class SchedulerLimits:
     prefix_caching: bool = True
     min_shared_reads: int | None = None  # None turns shared-prefix groups off
     max_draft_rows: int = 0
+    seals_pages: bool = False  # a page can be read only once it is full, and never changes after
 
 
 class Launched(NamedTuple):
@@ -46,13 +47,16 @@ class Launched(NamedTuple):
 class Scheduler:
     def __init__(self, limits: SchedulerLimits) -> None:
         self.limits = limits
-        self.cache = PageCache(limits.lanes, limits.pages, limits.max_tokens, limits.prefix_caching)
+        self.cache = PageCache(
+            limits.lanes, limits.pages, limits.max_tokens, limits.prefix_caching, limits.seals_pages
+        )
         self.drafter = Drafter(limits.max_draft_rows)
         self.sequences: dict[int, Sequence] = {}
         self.waiting = WaitingQueue(lambda sequence: self.cache.lookup(sequence).tokens)
         self.running: list[Sequence] = []  # by priority, then age; the last is preempted first
         self.launched: deque[Launched] = deque()  # scheduled, and not yet committed
-        self.preemptions = self.queried_tokens = self.hit_tokens = 0
+        self.preemptions = self.computed_tokens = 0
+        self.queried_tokens = self.device_hit_tokens = self.host_hit_tokens = 0
         self._free_slots = list(reversed(range(limits.max_rows)))
         self._arrivals = count()
         self._step = 0
@@ -104,8 +108,7 @@ class Scheduler:
             if sequence.admitted_at > number:
                 continue
             if not sequence.started:
-                sequence.started = True
-                progress.started[sequence.id] = sequence.cached or 0
+                self._start(sequence, progress)
             new = sampled[first:cursor]
             if samples > 1:
                 new = self._verify(sequence, inputs[1:], new)
@@ -132,14 +135,12 @@ class Scheduler:
 
     def finish_transfer(self, transfer: int, seconds: float | None) -> None:
         self.cache.offload.finish(transfer, seconds)
+        self._refused = None
         if sequence := self.cache.parked.pop(transfer, None):
             sequence.loading = False
             if seconds is None:
                 self._requeue(sequence)
-                if not sequence.started:  # its hit is to be counted again
-                    self.hit_tokens -= sequence.cached or 0
-                    self.queried_tokens -= sequence.prompt_length
-                    sequence.cached = None
+                sequence.cached = sequence.cached if sequence.started else None
 
     def _continue_running(self, rows: list[Row]) -> tuple[int, list[Sequence]]:
         """Returns the budget that is left, and the sequences that still have known tokens to compute."""
@@ -161,6 +162,8 @@ class Scheduler:
                 continue
             end = min(known, start + 1 + spare)
             guesses = min(drafts[index], spare) if drafts and start + 1 == known else 0
+            if self.limits.seals_pages:  # a draft that may be rejected must not be the one to fill a page
+                guesses = min(guesses, (PAGE_TOKENS - 2 - start) % PAGE_TOKENS)
             while (room := self._add_row(rows, sequence, end, guesses)) is Room.NONE:
                 if guesses:
                     guesses = 0
@@ -183,7 +186,6 @@ class Scheduler:
                 return
             # A page for each running sequence, or the newcomer would soon be preempted again.
             reserved = sum(map(cache.owed, behind)) + len(self.running) * len(cache.lanes)
-            is_new = sequence.cached is None
             if (room := cache.admit(sequence, self._free_slots[-1], reserved)) is not Room.NOW:
                 self._refused = (sequence, cache.available) if room is Room.NONE else None
                 return
@@ -191,9 +193,6 @@ class Scheduler:
             insort(self.running, sequence, key=lambda other: (other.priority, other.arrival))
             sequence.admitted_at = self._step
             self._admissions.append((sequence.slot, sequence.id))
-            if is_new:
-                self.queried_tokens += sequence.prompt_length
-                self.hit_tokens += sequence.computed
             start, end = sequence.computed, min(sequence.known, sequence.computed + budget)
             if sequence.loading:
                 behind.append(sequence)
@@ -238,6 +237,7 @@ class Scheduler:
         )
         self._admissions, self.cache.edits, self.cache.copies = [], [], []
         step.groups = self._groups(sequences[: counts.searchsorted(MAX_DRAFTS + 1, "right")], step)
+        self.computed_tokens += len(tokens)
         if rows:
             drafts = int(step.samples.sum()) - int(np.count_nonzero(step.samples))
             self.launched.append(Launched(self._step, rows, scores, drafts))
@@ -280,6 +280,13 @@ class Scheduler:
             self.cache.offload.token_seconds = min(self.cache.offload.token_seconds, seconds / tokens)
         else:
             self.drafter.time_step(len(rows), drafts, seconds)
+
+    def _start(self, sequence: Sequence, progress: Progress) -> None:
+        sequence.started = True
+        progress.started[sequence.id] = cached = sequence.cached or 0
+        self.queried_tokens += sequence.prompt_length
+        self.device_hit_tokens += cached - sequence.restored
+        self.host_hit_tokens += sequence.restored
 
     def _finish(self, sequence: Sequence, reason: FinishReason, progress: Progress) -> None:
         progress.finished[sequence.id] = reason

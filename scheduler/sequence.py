@@ -9,13 +9,6 @@ from .prefix import Node
 
 
 class Sequence:
-    __slots__ = (
-        "admitted_at", "arrival", "borrowed", "borrowed_tokens", "cached", "capacity", "computed", "echo_length",
-        "echo_source", "id", "inherited", "kept_from", "known", "limit", "loading", "owner", "pages", "path",
-        "place", "priority", "prompt_length", "sampling", "scored", "scoring_from", "slot", "started", "stop_ids",
-        "tokens",
-    )  # fmt: skip
-
     def __init__(
         self,
         id: int,
@@ -32,6 +25,7 @@ class Sequence:
         self.stop_ids = frozenset(sampling.stop_ids)
         self.arrival = self.place = 0  # `place` is `arrival`, less a head start for a cached prefix
         self.cached: int | None = None  # prompt tokens found at the first admission
+        self.restored = 0  # of those, in the host tier
         self.started = False
         # Prompt positions whose prediction has been reported.
         self.scored = UNBOUNDED if sampling.prompt_logprobs is None else 0

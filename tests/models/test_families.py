@@ -1,14 +1,12 @@
 """Every family against transformers, in fp32."""
 
 import json
-from pathlib import Path
 
 import pytest
 import torch
 from octavo.models import attention
-from safetensors.torch import load_file, save_file
 from support.running import answer, assert_matches_transformers, random_tokens, requests_for, start
-from support.tiny import VARIANTS, tiny_checkpoint
+from support.tiny import VARIANTS, read_tensors, tiny_checkpoint, write_checkpoint
 
 
 @pytest.fixture(params=["cpu", "triton"])
@@ -39,20 +37,6 @@ def test_new_config_spelling(variant, tmp_path):
     model = tiny_checkpoint(tmp_path, family, old_spelling=False, **overrides)
     assert "rope_parameters" in json.loads((tmp_path / "config.json").read_text())
     check(model, model, {"backend": "cpu"})
-
-
-def read_tensors(folder):
-    return {
-        name: value for path in Path(folder).glob("*.safetensors") for name, value in load_file(path).items()
-    }
-
-
-def write_checkpoint(folder, source, tensors, **config):
-    folder.mkdir()
-    save_file({name: value.contiguous() for name, value in tensors.items()}, folder / "model.safetensors")
-    original = json.loads((Path(source) / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(original | config))
-    return folder
 
 
 def test_layers_with_different_kv_head_counts(tmp_path, backend):

@@ -19,6 +19,7 @@ TOLERANCE = 0.002
 class Answer:
     tokens: list = field(default_factory=list)
     logprobs: list = field(default_factory=list)
+    top: list = field(default_factory=list)
     top_ids: list = field(default_factory=list)
     prompt_logprobs: list = field(default_factory=list)
     prompt_top: list = field(default_factory=list)
@@ -31,7 +32,7 @@ def start(model, device="cpu", twin=None, **settings):
     defaults = {"dtype": "float32", "kv_cache_tokens": 4096, "max_num_seqs": 8, "host_cache_gb": 0}
     defaults["max_num_batched_tokens"] = 256
     engine = Engine(EngineSettings(model=str(model), device=device, **defaults | settings), twin)
-    engine.host.pinning.join()
+    engine.worker.host.pinning.join()
     engine.scheduler.cache.offload.pays = lambda pages, tokens: True  # tests do not depend on timings
     return engine
 
@@ -59,6 +60,7 @@ def gather(outputs, answers):
         answers[request].tokens += tokens
     for request, scores in outputs.logprobs.items():
         answers[request].logprobs += scores.chosen.tolist()
+        answers[request].top += scores.top.tolist()
         answers[request].top_ids += scores.top_ids.tolist()
     for request, finish in outputs.finished.items():
         assert answers[request].finish is None
@@ -72,6 +74,15 @@ def answer(engine, requests):
         gather(outputs, answers)
     assert engine.stats().pages_used == 0
     return list(answers.values())
+
+
+def first_distributions(answers):
+    """[answers, vocabulary], of requests that asked for the logprobs of every token."""
+    return np.array([np.array(got.top[0])[np.argsort(got.top_ids[0])] for got in answers])
+
+
+def mean_kl(exact, lossy):
+    return (np.exp(exact) * (exact - lossy)).sum(1).mean()
 
 
 @functools.lru_cache(2)
@@ -92,7 +103,7 @@ def assert_matches_transformers(model, requests, answers):
         tokens, first = [*request.prompt, *got.tokens], len(request.prompt) - 1
         expected = reference_logprobs(model, tokens)[:-1]
         chosen = expected[np.arange(len(expected)), tokens[1:]]
-        assert got.finish == ("length", None)
+        assert got.finish.reason == "length"
         assert len(got.tokens) == request.sampling.max_tokens
         np.testing.assert_allclose(got.logprobs, chosen[first:], atol=TOLERANCE, rtol=0)
         if request.sampling.temperature == 0:

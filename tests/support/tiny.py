@@ -1,9 +1,11 @@
 """Tiny random checkpoints, written by transformers under the published tensor names."""
 
 import json
+from pathlib import Path
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 COMMON = {
     "vocab_size": 250,
@@ -109,3 +111,17 @@ def tiny_checkpoint(folder, family="llama", old_spelling=True, **overrides):
             json.dumps(keys | {"model_type": family, "torch_dtype": "float32"})
         )
     return str(folder)
+
+
+def read_tensors(folder):
+    return {
+        name: value for path in Path(folder).glob("*.safetensors") for name, value in load_file(path).items()
+    }
+
+
+def write_checkpoint(folder, source, tensors, **config):
+    folder.mkdir()
+    save_file({name: value.contiguous() for name, value in tensors.items()}, folder / "model.safetensors")
+    original = json.loads((Path(source) / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(original | config))
+    return folder

@@ -1,0 +1,104 @@
+"""Sampling through the engine, against logits from transformers."""
+
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from octavo.configs.sampling import Sampling
+from octavo.engine.messages import Request
+from support.running import answer, random_tokens, reference, reference_logprobs, requests_for, start
+
+PROMPT = random_tokens(20)
+
+
+@pytest.fixture(scope="module")
+def engine(tiny, device):
+    engine = start(tiny("llama"), device, max_num_seqs=64)
+    engine.scheduler.drafter.time_step = lambda *timing: None  # so that drafts do not depend on timings
+    return engine
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"repetition_penalty": 1.7},
+        {"repetition_penalty": 0.4},
+        {"presence_penalty": 2, "frequency_penalty": 0.3},
+        {"frequency_penalty": 0.05, "logit_bias": {5: 7, 6: 7, 7: -100}},
+        {"logit_bias": {9: 100, 5: 50}, "stop_ids": [9], "min_tokens": 17},
+    ],
+)
+def test_penalties_bias_and_min_tokens_at_every_position(settings, engine, tiny):
+    [request] = requests_for([PROMPT], 40, **settings)
+    [got], sampling = answer(engine, [request]), request.sampling
+    with torch.no_grad():
+        every_logits = reference(tiny("llama"))(torch.tensor([PROMPT + got.tokens])).logits[
+            0, len(PROMPT) - 1 :
+        ]
+    for position, token in enumerate(got.tokens):
+        logits, counts = every_logits[position].clone(), Counter(got.tokens[:position])
+        assert got.logprobs[position] == pytest.approx(logits.log_softmax(0)[token].item(), abs=0.002)
+        for seen in {*PROMPT, *counts}:
+            logits[seen] *= sampling.repetition_penalty ** (-1 if logits[seen] > 0 else 1)
+        for seen, count in counts.items():
+            logits[seen] -= sampling.presence_penalty + count * sampling.frequency_penalty
+        for biased, bias in sampling.logit_bias.items():
+            logits[biased] += bias
+        if position < sampling.min_tokens:
+            logits[sampling.stop_ids] = -torch.inf
+        assert logits[token] > logits.max() - 0.002
+    assert (len(got.tokens), got.finish.reason) == ((18, "stop") if sampling.min_tokens else (40, "length"))
+
+
+@pytest.mark.parametrize("settings", [{"temperature": 1e-40}, {"top_p": 0}, {"top_k": 1}, {"min_p": 1}])
+def test_degenerate_settings_are_greedy_and_leave_logprobs_alone(settings, engine):
+    [greedy] = answer(engine, requests_for([PROMPT]))
+    [got] = answer(engine, requests_for([PROMPT], **{"temperature": 1} | settings))
+    assert got.tokens == greedy.tokens == [top[0] for top in got.top_ids]
+    np.testing.assert_allclose(got.logprobs, greedy.logprobs, atol=0.002)
+
+
+def test_choices_follow_the_models_distribution(engine, tiny):
+    sampling = Sampling(1, temperature=0.7, top_k=6, seed=-5)
+    answers = answer(engine, [Request(n, PROMPT, replace(sampling, choice=n)) for n in range(1000)])
+    counts = Counter(got.tokens[0] for got in answers)
+    weights = np.exp(reference_logprobs(tiny("llama"), PROMPT)[-1] / 0.7)
+    best = np.argsort(weights)[-6:]
+    expected = 1000 * weights[best] / weights[best].sum()
+    assert counts.keys() == set(best)
+    assert (
+        ((np.array([counts[token] for token in best]) - expected) ** 2) / expected
+    ).sum() < 25  # chi-square, 5 df
+
+
+def test_a_seed_gives_the_same_tokens_in_any_batch(engine):
+    requests = [Request(n, PROMPT, Sampling(12, temperature=1, seed=3, choice=n)) for n in range(4)]
+    together = [got.tokens for got in answer(engine, requests)]
+    assert len(set(map(tuple, together))) == 4
+    assert [answer(engine, [request])[0].tokens for request in reversed(requests)] == together[::-1]
+
+
+def test_non_finite_logits_fail_only_their_own_request(tiny, device, monkeypatch):
+    engine = start(tiny("llama"), device, enforce_eager=True)
+    healthy = [random_tokens(70, seed, vocabulary=200) for seed in range(2)]
+    expected = answer(engine, requests_for(healthy))
+    engine.reset_prefixes("")
+    backend = engine.worker.runner.backend
+    embed = backend.embed
+    monkeypatch.setattr(
+        backend,
+        "embed",
+        lambda tokens, table: embed(tokens, table).masked_fill((tokens == 249)[:, None], torch.nan),
+    )
+    poisoned = [249, *healthy[0]]
+    requests = requests_for([healthy[0], poisoned, healthy[1]])
+    requests += [Request(3, poisoned, Sampling(0, prompt_logprobs=1))]
+    first, failed, second, failed_scoring = answer(engine, requests)
+    assert [first.tokens[0], second.tokens[0]] == [got.tokens[0] for got in expected]
+    assert (failed.finish.reason, failed.tokens) == ("error", [])
+    assert (failed_scoring.finish.reason, failed_scoring.prompt_logprobs) == ("error", [])
+    monkeypatch.undo()
+    [recovered] = answer(engine, requests_for([poisoned]))
+    assert (recovered.cached, recovered.finish.reason) == (0, "length")

@@ -1,0 +1,131 @@
+"""What Octavo cannot load rightly, it refuses by name."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from huggingface_hub import errors
+from octavo.configs import budget
+from octavo.configs.errors import OctavoError
+from support.running import answer, requests_for, start
+from support.tiny import read_tensors, write_checkpoint
+
+INT4 = {"config_groups": {"g": {"weights": {"type": "int", "num_bits": 4, "strategy": "group"}}}}
+
+
+@pytest.mark.parametrize(
+    ("variant", "keys", "message"),
+    [
+        (
+            "llama",
+            {"model_type": "gpt2", "auto_map": {"AutoModel": "evil.Model"}},
+            "'gpt2' is not supported.*llama",
+        ),
+        ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_type = 'dynamic'.*'yarn'"),
+        (
+            "llama",
+            {"rope_scaling": None, "rope_parameters": {"rope_type": "longrope"}},
+            "'longrope'.*'llama3'",
+        ),
+        ("llama", {"rope_scaling": {"rope_type": "linear"}}, "needs a factor"),
+        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor = 0.5"),
+        ("llama", {"hidden_act": "gelu"}, "hidden_act = 'gelu'.*'silu'"),
+        ("llama", {"num_key_value_heads": 3}, "must divide the 4 heads"),
+        ("llama", {"hidden_size": None}, "hidden_size"),
+        ("llama", {"octavo_format_version": 2}, "needs a newer Octavo"),
+        ("llama", {"quantization_config": {"quant_method": "awq"}}, "'awq' is not supported.*FP8"),
+        ("llama", {"quantization_config": {"quant_method": "compressed-tensors", **INT4}}, "int4 by group"),
+        (
+            "llama",
+            {"quantization_config": {"quant_method": "fp8", "weight_block_size": [64, 64]}},
+            r"\[64, 64\]",
+        ),
+        ("mistral", {"layer_types": ["chunked_attention"] * 2}, "'chunked_attention'"),
+        ("deepseek-v3", {"topk_method": "lottery"}, "topk_method = 'lottery'.*'noaux_tc'"),
+        ("deepseek-v3", {"scoring_func": "tanh"}, "scoring_func = 'tanh'"),
+        ("llama", {"intermediate_size": 1 << 34}, r"weights need [\d.]+ GiB, and cpu has [\d.]+ GiB"),
+    ],
+)
+def test_a_config_is_refused_before_its_weights_are_looked_for(variant, keys, message, tiny, tmp_path):
+    config = json.loads((Path(tiny(variant)) / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | keys))
+    with pytest.raises(OctavoError, match=message):
+        start(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model.norm.weight": None}, "lacks model.norm.weight"),
+        ({"model.norm.weight": torch.ones(65)}, r"shape \(65,\)"),
+        ({"model.layers.0.self_attn.q_proj.bias": torch.ones(64)}, "q_proj.bias', for which"),
+        ({"model.layers.2.input_layernorm.weight": torch.ones(64)}, "layers.2"),
+        ({"lm_head.weight": torch.ones(250, 64, dtype=torch.int8)}, "stored as I8"),
+    ],
+)
+def test_no_tensor_is_guessed_or_ignored(changes, message, tiny, tmp_path):
+    tensors = {
+        name: value for name, value in (read_tensors(tiny("llama")) | changes).items() if value is not None
+    }
+    with pytest.raises(OctavoError, match=message):
+        start(write_checkpoint(tmp_path / "model", tiny("llama"), tensors))
+
+
+def test_the_index_decides_which_files_are_read(tiny, tmp_path):
+    folder = Path(shutil.copytree(tiny("llama"), tmp_path / "model"))
+    (folder / "consolidated.safetensors").write_bytes(b"never opened")
+    assert answer(start(folder), requests_for([[1]]))[0].finish.reason == "length"
+
+    shard = next(folder.glob("model-*.safetensors"))
+    shard.write_bytes(shard.read_bytes()[:-100])
+    with pytest.raises(OctavoError, match=f"{shard.name} is cut off"):
+        start(folder)
+    shard.unlink()
+    with pytest.raises(OctavoError, match=f"has no {shard.name}"):
+        start(folder)
+    index = folder / "model.safetensors.index.json"
+    index.write_text(json.dumps({"weight_map": {"a": "../elsewhere.safetensors"}}))
+    with pytest.raises(OctavoError, match="outside the checkpoint"):
+        start(folder)
+    index.unlink()
+    with pytest.raises(OctavoError, match="does not load consolidated"):
+        start(folder)
+
+
+def test_a_gated_model_says_how_to_get_in(monkeypatch):
+    def gated(*args, **kwargs):
+        raise errors.GatedRepoError.__new__(errors.GatedRepoError)
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", gated)
+    with pytest.raises(OctavoError, match=r"is gated.*HF_TOKEN"):
+        start("some/model")
+
+
+def test_dummy_weights_need_only_a_config_and_repeat(tiny, tmp_path):
+    shutil.copy(Path(tiny("deepseek-v3")) / "config.json", tmp_path)
+    first, second = (answer(start(tmp_path, load_format="dummy"), requests_for([[5, 6]])) for _ in range(2))
+    assert first[0].finish.reason == "length"
+    assert first[0].logprobs == pytest.approx(second[0].logprobs, abs=1e-4)
+
+
+def test_the_context_is_fitted_to_the_pool(tiny):
+    assert start(tiny("llama"), kv_cache_tokens=100).info.max_model_len == 128
+    assert start(tiny("mistral"), kv_cache_tokens=400).info.max_model_len == 4096  # its window fits
+    with pytest.raises(OctavoError, match=r"200 tokens needs .* enough for 128"):
+        start(tiny("llama"), kv_cache_tokens=100, max_model_len=200)
+    with pytest.raises(OctavoError, match="over the model's 4096"):
+        start(tiny("llama"), max_model_len=5000)
+    with pytest.raises(OctavoError, match="is left beside the model"):
+        start(tiny("llama"), kv_cache_tokens=1 << 40)
+
+
+def test_the_host_tier_respects_the_containers_limit(tiny, tmp_path, monkeypatch):
+    (tmp_path / "memory.max").write_text(f"{3 << 28}\n")
+    (tmp_path / "memory.stat").write_text(f"anon {1 << 28}\nfile {1 << 28}\n")
+    monkeypatch.setattr(budget, "CGROUP", tmp_path)
+    assert budget.free_ram() == 2 << 28
+    with pytest.raises(OctavoError, match="host-cache-gb 1 is more than"):
+        start(tiny("llama"), host_cache_gb=1)
