@@ -10,7 +10,7 @@ import tempfile
 import threading
 import time
 from datetime import timedelta
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import torch
 import torch.distributed as dist
@@ -59,7 +59,9 @@ class Ranks:
             world_size=size,
             device_id=self.device.torch_device if on_gpu else None,
         )
-        self._control, self._lifeline = (dist.new_group(backend="gloo", timeout=FOREVER) for _ in range(2))
+        self._control, self._lifeline = (
+            cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=FOREVER)) for _ in range(2)
+        )
         dist.barrier(self._control)
         if self._children and meeting_file:
             shutil.rmtree(os.path.dirname(meeting_file), ignore_errors=True)

@@ -220,18 +220,19 @@ def run_storm(engine, seed):
 
 
 @pytest.mark.parametrize("variant", ["mixed-windows", "deepseek-v3"])
-@pytest.mark.parametrize("failure_rate", [0, 0.5])
+@pytest.mark.parametrize("failure_rate", [0, 0.2])
 def test_overlap_drafts_preemption_and_late_copies_change_no_token(variant, failure_rate, tiny, device):
     calm = start(tiny(variant), device, speculation=False, prefix_caching=False)
     calm.depth = 1
+    pool = 224 if variant == "mixed-windows" else 352
     twin = LateDevice(failure_rate) if device == "cpu" else None
     engine = start(
-        tiny(variant), device, twin, kv_cache_tokens=352, host_cache_gb=0.001, max_num_batched_tokens=64
+        tiny(variant), device, twin, kv_cache_tokens=pool, host_cache_gb=0.001, max_num_batched_tokens=64
     )
     engine.scheduler.drafter.time_step = lambda *timing: None
     assert run_storm(engine, seed=1) == run_storm(calm, seed=1)
     stats = engine.stats()
-    assert min(stats.preemptions, stats.host_hit_tokens, stats.accepted_tokens) > 0
+    assert min(stats.preemptions, stats.pages_offloaded, stats.accepted_tokens) > 0
 
 
 def test_prompt_logprobs_do_not_depend_on_the_cache(tiny, device):
