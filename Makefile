@@ -11,7 +11,7 @@ OLD_TRITON := $(VENV)/triton-3.6
 # gpu-check installs nothing: it takes the Python it is given, or else the venv's if there is one.
 CHECK_PYTHON := $(if $(filter file,$(origin PYTHON)),$(or $(wildcard $(BIN)/python),$(PYTHON)),$(PYTHON))
 
-.PHONY: serve test lint test-triton-3.6 gpu-check gpu-rehearsal gpu-wheels
+.PHONY: serve test lint test-triton-3.6 clients soak gpu-check gpu-rehearsal gpu-wheels
 
 serve: $(VENV)/.runtime
 	$(BIN)/octavo serve $(or $(MODEL),HuggingFaceTB/SmolLM2-135M-Instruct) $(ARGS)
@@ -27,6 +27,12 @@ lint: $(VENV)/.development
 test-triton-3.6: $(VENV)/.development $(OLD_TRITON)
 	PYTHONPATH=$(abspath $(OLD_TRITON)) $(BIN)/python -m pytest -n 2 $(KERNEL_TESTS) $(ARGS)
 
+clients: $(VENV)/.development
+	$(BIN)/python tests/clients/run.py $(ARGS)
+
+soak: $(VENV)/.development
+	$(BIN)/python tests/soak/run.py $(ARGS)
+
 gpu-check:
 	$(CHECK_PYTHON) tests/gpu_check/run.py --out "$(OUT)" --wheels "$(WHEELS)" $(if $(MODEL),--model "$(MODEL)") $(PARTS)
 
@@ -39,7 +45,7 @@ gpu-wheels: $(BIN)/python
 	$(BIN)/python -m pip download -c constraints.txt -d "$(WHEELS)" --only-binary=:all: \
 		--python-version $(HOST_PYTHON_VERSION) \
 		$(foreach tag,manylinux_2_31 manylinux_2_28 manylinux_2_17 manylinux2014 manylinux1,--platform $(tag)_x86_64) \
-		fastapi uvicorn httptools pydantic-settings llguidance
+		fastapi uvicorn httptools pydantic llguidance
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -11,7 +11,7 @@ import typer
 from pydantic.fields import FieldInfo
 
 from .configs.errors import OctavoError
-from .configs.loading import load_settings
+from .configs.loading import is_list, load_settings
 from .configs.settings import EngineSettings
 
 # The words on the command line: ("module:function", summary). A function's parameters are the command's
@@ -21,6 +21,11 @@ COMMANDS = {
     "serve": ("server.serve:serve", "Serve a model over an OpenAI-style API."),
     "generate": ("server.terminal:generate", "Stream one completion."),
     "chat": ("server.terminal:chat", "Chat with a running server."),
+    "plan": ("tools.commands:plan", "Size a model and its cache, and see what fits a GPU."),
+    "quality": ("tools.commands:quality", "Measure what a lossy cache setting costs."),
+    "analyze": ("tools.commands:analyze", "Find the layers that can spare cache."),
+    "convert": ("tools.commands:convert", "Write a checkpoint with fewer KV heads."),
+    "bench serve": ("tools.commands:bench_serve", "Load any OpenAI-compatible servers, side by side."),
 }
 GROUPS = {"bench": "Measure a server or the kernels."}
 
@@ -101,7 +106,7 @@ def _flag(name: str, field: FieldInfo) -> inspect.Parameter:
     metavar = "|".join(choices) or ("N" if int in kinds else "X" if float in kinds else "TEXT")
     default = "" if field.default in (None, [], False) else f"  [default: {field.default}]"
     option = typer.Option(help=f"{field.description}{default}", metavar=None if kind is bool else metavar)
-    parsed = bool if kind is bool else list[str] if get_origin(kind) is list else str
+    parsed = bool if kind is bool else list[str] if is_list(kind) else str
     return _parameter(name, Annotated[parsed | None, option])
 
 

@@ -19,7 +19,7 @@ from ..configs.checkpoint import Checkpoint
 from ..configs.errors import OctavoError
 from .charts import bar_chart
 from .client import Client, Exchange
-from .corpus import BUILT_IN, read_text
+from .corpus import BUILT_IN, Reader, read_text
 from .output import progress_bar, table
 from .workloads import COPY_CUE, Corpus, Prompt, Workload, build_turns
 
@@ -146,12 +146,7 @@ async def _connect(target: str, benchmark: Benchmark) -> Server:
 
 async def _tokenize(texts: list[str], client: Client, model: str, tokenizer: str | None) -> list[list[int]]:
     if tokenizer:
-        from tokenizers import Tokenizer
-
-        if not (path := Checkpoint.find(tokenizer).folder / "tokenizer.json").is_file():
-            raise OctavoError(f"{tokenizer} has no tokenizer.json.")
-        encodings = Tokenizer.from_file(str(path)).encode_batch(texts, add_special_tokens=False)
-        return [encoding.ids for encoding in encodings]
+        return list(map(Reader(Checkpoint.find(tokenizer)).encode, texts))
     # vLLM reads `prompt` and llama.cpp reads `content`.
     bodies = [
         {"model": model, "prompt": text, "content": text, "add_special_tokens": False} for text in texts

@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 from typer import Argument, BadParameter, Option
 
 from ..configs.errors import OctavoError
+from ..configs.settings import EngineSettings
 
 
 def _writable(path: Path | None) -> Path | None:
@@ -20,6 +21,112 @@ Chart = Annotated[Path | None, Option(help="Draw the result in this SVG file.", 
 Texts = Annotated[
     list[Path] | None, Option("--text", help="A UTF-8 file in place of the built-in English. Repeatable.")
 ]
+Length = Annotated[int, Option(min=64, help="Tokens in a passage of the text.")]
+# analyze and convert run transformers' layers, which the engine's other flags would not reach.
+Model = Annotated[str, Argument(metavar="MODEL", help="A hub name or a folder.")]
+Revision = Annotated[str | None, Option(help="The hub branch, tag or commit.")]
+Device = Annotated[Literal["auto", "cuda", "cpu"], Option(help="The GPU if there is one.")]
+Dtype = Annotated[Literal["auto", "bfloat16", "float32"], Option(help="What to compute in.")]
+
+
+def plan(
+    settings: EngineSettings,
+    context: Annotated[int | None, Option(min=2, help="Tokens in a request.  [default: up to 8192]")] = None,
+    batch: Annotated[int, Option(min=1, max=4096, help="Requests at once.")] = 1,
+    gpu: Annotated[str, Option(help="H100, H200, B200, A100-80GB, L40S, RTX-4090 and others.")] = "H100",
+    gpu_gb: Annotated[float | None, Option(min=1, max=4096, help="GiB, in place of that GPU's.")] = None,
+    gpu_bandwidth: Annotated[float | None, Option(min=1, help="GB/s, in place of that GPU's.")] = None,
+    priority: Annotated[
+        Literal["balanced", "latency", "accuracy"], Option(help="What matters most.")
+    ] = "balanced",
+    as_json: AsJson = False,
+) -> None:
+    """Size a model and its cache from its config, and see what fits a GPU."""
+    from . import plan as tool
+    from .output import show
+
+    card = tool.find_gpu(gpu)
+    if gpu_gb or gpu_bandwidth:
+        card = tool.Gpu("GPU", gpu_gb or card.gib, gpu_bandwidth or card.gb_per_s, card.fp8)
+    report = tool.run(settings, card, context, batch, priority)
+    show(report, as_json, *tool.render(report))
+
+
+def quality(
+    settings: EngineSettings,
+    texts: Texts = None,
+    length: Length = 1024,
+    passages: Annotated[int, Option(min=1, help="The most passages to score.")] = 8,
+    context: Annotated[
+        int | None, Option(min=64, help="Tokens around a planted fact.  [default: up to 4096]")
+    ] = None,
+    facts: Annotated[int, Option(min=0, help="Facts to plant, each at another depth.")] = 5,
+    reference: Annotated[
+        str | None, Option(help="Compare with this model, not with MODEL's exact cache.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Measure what the cache flags change: KL, top tokens, perplexity and the recall of planted facts."""
+    from . import quality as tool
+    from .output import show
+
+    report = tool.run(settings, reference, texts or (), length, passages, context, facts)
+    show(report, as_json, tool.render(report))
+
+
+def analyze(
+    model: Model,
+    texts: Texts = None,
+    length: Length = 1024,
+    passages: Annotated[int, Option(min=2, help="The most passages to read; half are for fitting.")] = 4,
+    keep: Annotated[
+        float, Option(min=0, max=1, help="The share of the cache that layer budgets may keep.")
+    ] = 0.5,
+    revision: Revision = None,
+    device: Device = "auto",
+    dtype: Dtype = "auto",
+    chart: Chart = None,
+    as_json: AsJson = False,
+) -> None:
+    """Measure each layer's attention entropy and the damage of merging its KV heads, and fit layer budgets."""
+    from . import analyze as tool
+    from .output import show
+
+    settings = EngineSettings(model=model, revision=revision, device=device, dtype=dtype)
+    report = tool.run(settings, texts or (), length, passages, keep)
+    show(report, as_json, *tool.render(report))
+    if chart:
+        tool.draw(report, chart)
+
+
+def convert(
+    model: Model,
+    out: Annotated[Path, Argument(metavar="OUT", help="A folder that does not exist yet.")],
+    save: Annotated[float | None, Option(help="The share of the cache to save, such as 0.15.")] = None,
+    kv_heads: Annotated[
+        str, Option(help="One count for all layers, or one for each, with commas between.")
+    ] = "",
+    texts: Texts = None,
+    length: Length = 1024,
+    layer_steps: Annotated[int, Option(min=0, help="Steps that distil each merged layer alone.")] = 96,
+    steps: Annotated[int, Option(min=0, help="Steps that then distil them together.")] = 96,
+    revision: Revision = None,
+    device: Device = "auto",
+    dtype: Dtype = "auto",
+    as_json: AsJson = False,
+) -> None:
+    """Write a GQA, MQA or hybrid checkpoint with fewer KV heads, and measure it on held-out text."""
+    from . import convert as tool
+    from .output import show
+
+    try:
+        counts = [int(count) for count in kv_heads.replace(",", " ").split()]
+    except ValueError:
+        raise OctavoError("--kv-heads takes whole numbers, such as 1 or 8,8,4,1.") from None
+    settings = EngineSettings(model=model, revision=revision, device=device, dtype=dtype)
+    conversion = tool.Conversion(out.expanduser(), save, counts, texts or (), length, layer_steps, steps)
+    report = tool.run(settings, conversion)
+    show(report, as_json, *tool.render(report))
 
 
 def bench_serve(

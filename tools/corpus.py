@@ -7,10 +7,13 @@ Those are in the public domain, and come from Project Gutenberg's editions with 
 - tom-sawyer.txt: Mark Twain, The Adventures of Tom Sawyer (1876)
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain, zip_longest
 from pathlib import Path
 
+from tokenizers import Tokenizer
+
+from ..configs.checkpoint import Checkpoint
 from ..configs.errors import OctavoError
 
 BUILT_IN = sorted((Path(__file__).parent / "texts").glob("*.txt"))
@@ -30,23 +33,43 @@ def read_text(path: Path, characters: int = -1) -> str:
     return text
 
 
-def passages(
-    paths: Sequence[Path], encode: Callable[[str], list[int]], length: int, count: int, at_least: int = 1
-) -> list[list[int]]:
-    """Up to `count` passages of `length` tokens that do not overlap, taken from the files in turn."""
-    by_file = []
-    for path in paths or BUILT_IN:
-        tokens = encode(read_text(path, count * length * CHARACTERS_PER_TOKEN))
-        if len(tokens) < length:
+class Reader:
+    """Cuts text files into passages of one checkpoint's tokens."""
+
+    def __init__(self, checkpoint: Checkpoint, paths: Sequence[Path] = ()) -> None:
+        path = checkpoint.folder / "tokenizer.json"
+        try:
+            self.tokenizer = Tokenizer.from_file(str(path))
+        except Exception as error:  # the only kind that tokenizers raises
+            raise OctavoError(f"Cannot read {path}: {error}") from None
+        self.tokenizer.no_truncation()
+        self.tokenizer.no_padding()
+        self.paths = paths or BUILT_IN
+        # What every prompt starts with: BOS, if the model has one.
+        marked = self.tokenizer.encode("a")
+        self.opening = marked.ids[: marked.special_tokens_mask.index(0)]
+
+    def encode(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=False).ids
+
+    def tokens(self, most: int) -> Iterator[list[int]]:
+        """Of each file."""
+        return (self.encode(read_text(path, most * CHARACTERS_PER_TOKEN))[:most] for path in self.paths)
+
+    def passages(self, length: int, count: int, at_least: int = 1) -> list[list[int]]:
+        """Up to `count` that differ and do not overlap, taken from the files in turn."""
+        step, by_file = length - len(self.opening), []
+        for path, tokens in zip(self.paths, self.tokens(count * length), strict=True):
+            if len(tokens) < step:
+                raise OctavoError(
+                    f"{path} is too short to judge by: it has {len(tokens):,} tokens and a passage takes "
+                    f"{step:,}. Give a longer --text or a smaller --length."
+                )
+            by_file.append([tuple(tokens[end - step : end]) for end in range(step, len(tokens) + 1, step)])
+        found = [self.opening + list(each) for each in dict.fromkeys(chain(*zip_longest(*by_file))) if each]
+        if len(found) < at_least:
             raise OctavoError(
-                f"{path} is too short to judge by: it has {len(tokens):,} tokens and a passage takes "
-                f"{length:,}. Give a longer --text or a smaller --length."
+                f"The text is too short: this needs {at_least} passages of {length:,} tokens, and it holds "
+                f"{len(found)}. Give a longer --text or a smaller --length."
             )
-        by_file.append([tokens[end - length : end] for end in range(length, len(tokens) + 1, length)])
-    found = [passage for passage in chain(*zip_longest(*by_file)) if passage]
-    if len(found) < at_least:
-        raise OctavoError(
-            f"The text is too short: this needs {at_least} passages of {length:,} tokens and it holds "
-            f"{len(found)}. Give a longer --text or a smaller --length."
-        )
-    return found[:count]
+        return found[:count]

@@ -1,0 +1,274 @@
+"""`octavo plan`: what a model and its cache take, and what fits a GPU. From the config alone, with no torch."""
+
+import math
+import shlex
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+from typing import Any, Literal, NamedTuple, get_args
+
+from rich.console import RenderableType
+
+from ..configs import budget, tensors
+from ..configs.budget import GIB
+from ..configs.errors import OctavoError
+from ..configs.layout import AttentionShape
+from ..configs.settings import CacheFormat, EngineSettings
+from ..configs.tensors import Shard, check_rank_count, rank_counts, tensor_specs
+from .output import size_text, table
+from .subject import Subject
+
+Priority = Literal["balanced", "latency", "accuracy"]
+LONG_CONTEXT = 8192
+weight_bytes = cache(tensors.weight_bytes)  # DeepSeek-V3 has 45,000 tensors to count
+
+
+class Gpu(NamedTuple):
+    name: str
+    gib: float
+    gb_per_s: float  # the maker's figure
+    fp8: bool = True
+
+
+GPUS = [
+    Gpu("B200", 179.0, 8000),
+    Gpu("H200", 140.4, 4800),
+    Gpu("H100", 79.6, 3350),
+    Gpu("A100-80GB", 80.0, 2039, fp8=False),
+    Gpu("A100-40GB", 40.0, 1555, fp8=False),
+    Gpu("L40S", 44.9, 864),
+    Gpu("L4", 22.4, 300),
+    Gpu("RTX-4090", 23.9, 1008),
+    Gpu("A10", 22.4, 600, fp8=False),
+    Gpu("RTX-3090", 24.0, 936, fp8=False),
+]
+
+
+def find_gpu(name: str) -> Gpu:
+    def plain(text: str) -> str:
+        return "".join(filter(str.isalnum, text.upper())).removeprefix("NVIDIA")
+
+    for gpu in GPUS:
+        if plain(gpu.name) == plain(name):
+            return gpu
+    raise OctavoError(
+        f"There is no GPU named {name!r}. Choose from {', '.join(gpu.name for gpu in GPUS)}, "
+        "and describe another with --gpu-gb and --gpu-bandwidth."
+    )
+
+
+def recommend_attention(priority: Priority, context: int) -> str:
+    if priority == "latency":
+        return "MQA"
+    if context > LONG_CONTEXT:
+        return "GQA with 4 to 8 KV heads"
+    return "MHA, or GQA with 16 or more KV heads" if priority == "accuracy" else "GQA with 8 KV heads"
+
+
+@dataclass(frozen=True)
+class Planner:
+    subject: Subject
+    gpu: Gpu
+    context: int
+    batch: int
+
+    @property
+    def itemsize(self) -> int:
+        """A GPU runs every checkpoint in 16 bits unless it is told otherwise."""
+        return 4 if self.subject.settings.dtype == "float32" else 2
+
+    def fit(self, cache_format: str, ranks: int) -> dict[str, Any] | None:
+        """Sizes are of one GPU. None if the model or the GPU cannot use the format."""
+        subject = self.subject.using(kv_cache_dtype=cache_format)
+        settings, model = subject.settings, subject.model
+        if cache_format == "fp8" and not self.gpu.fp8:
+            return None
+        try:
+            layout = subject.layout(self.itemsize, ranks)
+        except OctavoError:
+            return None
+        weights = weight_bytes(model, self.itemsize, Shard(0, ranks))
+        limits = budget.batch_limits(settings, int(self.gpu.gib * GIB))
+        room = (
+            int(settings.gpu_memory_utilization * self.gpu.gib * GIB) - weights - layout.tail_bytes(*limits)
+        )
+        pages = max(0, room - self._working_bytes(limits, ranks)) // layout.page_bytes
+        if settings.kv_cache_tokens:
+            pages = min(pages, layout.pages_holding(settings.kv_cache_tokens))
+        requests = (
+            pages
+            // layout.peak_pages(self.context, 1)
+            * (pages >= layout.peak_pages(self.context, limits.tokens))
+        )
+        request_bytes = subject.request_bytes(self.context, self.itemsize, ranks)
+        step_bytes = weights * self._share_read + self.batch * request_bytes
+        return {
+            "format": cache_format,
+            "gpus": ranks,
+            "weight_bytes": weights,
+            "kv_bytes_per_token": layout.token_bytes,
+            "kv_bytes": self.batch * request_bytes,
+            "pool_bytes": pages * layout.page_bytes,
+            "tokens": layout.tokens_held(pages),
+            "requests": requests,
+            "decode_tokens_per_s": self.batch * self.gpu.gb_per_s * 1e9 / step_bytes,
+        }
+
+    def _working_bytes(self, limits: budget.BatchLimits, ranks: int) -> int:
+        """An estimate of what the server measures at start: a full step's activations and logits, and slack."""
+        model = self.subject.model
+        values = 6 * model.hidden_size + 3 * model.mlp_size // ranks
+        values += max(
+            layer.experts.routing.top_k * model.hidden_size if layer.experts else 0 for layer in model.layers
+        )
+        return limits.tokens * values * self.itemsize + 3 * limits.rows * model.vocab_size * 4 + GIB
+
+    @cached_property
+    def _share_read(self) -> float:
+        """Of the weights, in one decode step: no embedding table, and only the experts that rows pick."""
+        model = self.subject.model
+        total = sum(math.prod(spec.shape) for spec in tensor_specs(model).values())
+        unread = 0 if model.tied_embeddings else model.vocab_size * model.hidden_size
+        for experts in filter(None, (layer.experts for layer in model.layers)):
+            idle = (
+                experts.routing.experts * (1 - experts.routing.top_k / experts.routing.experts) ** self.batch
+            )
+            unread += idle * 3 * experts.size * model.hidden_size
+        return 1 - unread / total
+
+    def attention_types(self) -> list[dict[str, Any]]:
+        model = self.subject.model
+        first = model.layers[0].attention
+        if latent := model.latent:
+            first = AttentionShape(
+                first.heads, 1, latent.nope_dim + first.key_dim, latent.value_dim, first.retention
+            )
+        own = {shape.kv_heads for shape in model.attention_shapes}
+        groups = next(
+            (count for count in (8, 4, 3, 2) if count < first.heads and first.heads % count == 0), 1
+        )
+        models = (
+            {"MLA (this model)" if latent else "hybrid (this model)": model} if latent or len(own) > 1 else {}
+        )
+        for count in sorted({first.heads, groups, 1} | own, reverse=True):
+            name = "MHA" if count == first.heads else "MQA" if count == 1 else f"GQA, {count} KV heads"
+            layers = tuple(
+                replace(layer, attention=replace(first, kv_heads=count, retention=layer.attention.retention))
+                for layer in model.layers
+            )
+            models[name + " (this model)" * (own == {count} and not latent)] = replace(
+                model, layers=layers, latent=None
+            )
+        subjects = {name: replace(self.subject, model=variant) for name, variant in models.items()}
+        return [
+            {
+                "attention": name,
+                "kv_bytes_per_token": subject.layout(self.itemsize).token_bytes,
+                "kv_bytes": self.batch * subject.request_bytes(self.context, self.itemsize),
+            }
+            for name, subject in subjects.items()
+        ]
+
+    def choose(self, priority: Priority) -> dict[str, Any] | None:
+        """The fewest GPUs that hold the batch. int8 comes before more GPUs, as it changes results very little."""
+        settings = self.subject.settings
+        formats = ["auto"] if priority == "accuracy" else ["auto", "int8"]
+        if "kv_cache_dtype" in settings.model_fields_set:
+            formats = [settings.kv_cache_dtype]
+        counts = rank_counts(self.subject.model)
+        if "tensor_parallel_size" in settings.model_fields_set:
+            counts = [settings.tensor_parallel_size]
+        least = weight_bytes(self.subject.model, self.itemsize) / (self.gpu.gib * GIB)
+        counts = [ranks for ranks in counts if ranks >= least]
+        fits = (self.fit(cache_format, ranks) for ranks in counts for cache_format in formats)
+        return next((fit for fit in fits if fit and fit["requests"] >= self.batch), None)
+
+    def command(self, fit: dict[str, Any]) -> str:
+        subject = self.subject.using(
+            kv_cache_dtype=fit["format"], tensor_parallel_size=fit["gpus"], max_model_len=self.context
+        )
+        if self.batch > budget.batch_limits(subject.settings, int(self.gpu.gib * GIB)).rows:
+            subject = subject.using(max_num_seqs=self.batch)
+        flags = subject.settings.model_dump(exclude_defaults=True)
+        words = ["octavo", "serve", flags.pop("model")]
+        for name, value in flags.items():
+            flag = name.replace("_", "-")
+            if isinstance(value, bool):
+                words.append(f"--{flag}" if value else f"--no-{flag}")
+            else:
+                words += [
+                    f"--{flag}",
+                    ",".join(f"{each:.10g}" for each in value) if isinstance(value, list) else str(value),
+                ]
+        return shlex.join(words)
+
+
+def run(
+    settings: EngineSettings, gpu: Gpu, context: int | None, batch: int, priority: Priority
+) -> dict[str, Any]:
+    subject = Subject.find(settings)
+    model = subject.model
+    context = context or settings.max_model_len or min(LONG_CONTEXT, model.max_length)
+    subject.check_length("--context", context)
+    check_rank_count(model, settings.tensor_parallel_size)
+    if not gpu.fp8 and (model.weight_format != "plain" or settings.kv_cache_dtype == "fp8"):
+        raise OctavoError(
+            f"The {gpu.name} cannot compute in FP8, which this checkpoint or cache format needs."
+        )
+    planner = Planner(subject, gpu, context, batch)
+    whole, choice = subject.layout(planner.itemsize), planner.choose(priority)
+    ranks = choice["gpus"] if choice else settings.tensor_parallel_size
+    return {
+        "model": settings.model,
+        "context": context,
+        "batch": batch,
+        "weight_bytes": weight_bytes(model, planner.itemsize),
+        "kv_bytes_per_token": whole.token_bytes,
+        "kv_bytes": batch * subject.request_bytes(context, planner.itemsize),
+        "gpu": gpu._asdict() | {"count": ranks},
+        "formats": [fit for name in get_args(CacheFormat) if (fit := planner.fit(name, ranks))],
+        "attention_types": planner.attention_types(),
+        "priority": priority,
+        "recommended_attention": recommend_attention(priority, context),
+        "command": planner.command(choice) if choice else None,
+    }
+
+
+def render(report: dict[str, Any]) -> list[RenderableType]:
+    gpu, load = report["gpu"], f"{report['batch']:,} x {report['context']:,} tokens"
+    formats = [
+        [
+            fit["format"].replace("auto", "auto (exact)"),
+            size_text(fit["kv_bytes_per_token"]),
+            size_text(fit["kv_bytes"]),
+            f"{fit['tokens']:,}",
+            f"{fit['requests']:,}",
+            f"{fit['decode_tokens_per_s']:,.0f}" if fit["requests"] >= report["batch"] else "-",
+        ]
+        for fit in report["formats"]
+    ]
+    types = [
+        [each["attention"], size_text(each["kv_bytes_per_token"]), size_text(each["kv_bytes"])]
+        for each in report["attention_types"]
+    ]
+    first = report["formats"][0]
+    return [
+        f"{report['model']}: {size_text(report['weight_bytes'])} of weights, and "
+        f"{size_text(report['kv_bytes'])} of cache for {load}.\n",
+        table(
+            f"{gpu['count']} x {gpu['name']}, each with {size_text(first['weight_bytes'])} of weights and a pool "
+            f"of about {size_text(first['pool_bytes'])}",
+            [
+                "Cache format",
+                "A token",
+                "The batch",
+                "Tokens\nthat fit",
+                "Requests\nthat fit",
+                "Decode limit\ntok/s",
+            ],
+            formats,
+        ),
+        table("With other attention", ["Attention", "A token", "The batch"], types),
+        f"For this context and --priority {report['priority']}, the usual pick is {report['recommended_attention']}.\n",
+        report["command"]
+        or f"{load} do not fit. Lower --batch or --context, or try another --kv-cache-dtype or --gpu.",
+    ]

@@ -1,0 +1,234 @@
+"""`octavo quality`: what a lossy setting changes, measured through the engine while it reads its cache."""
+
+import gc
+import math
+import random
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from itertools import chain, cycle, islice
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+from rich.table import Table
+
+from ..configs.errors import OctavoError
+from ..configs.sampling import WHOLE_VOCABULARY, Sampling
+from ..configs.settings import EngineSettings
+from ..engine.messages import Outputs, Request
+from .corpus import Reader
+from .output import progress_bar, size_text, table
+from .subject import Subject
+
+STEP_TOKENS = 256  # a step's whole distributions are in memory at once
+MAX_SCORED = 1024  # tokens of a passage; the reference's distributions for them wait on disk
+ANSWER_TOKENS = 8
+PLACES = ("harbour", "orchard", "library", "windmill", "lighthouse", "bakery", "observatory")
+
+
+class Fact(NamedTuple):
+    prompt: list[int]
+    answer: str
+    depth: float
+
+
+@dataclass
+class Scores:
+    """One engine's, with an entry for each passage or fact."""
+
+    log_likelihood: list[float] = field(default_factory=list)
+    kl: list[float] = field(default_factory=list)
+    same_top: list[float] = field(default_factory=list)
+    retrieved: list[bool] = field(default_factory=list)
+    cache_bytes: int = 0
+
+    def figures(self) -> dict[str, Any]:
+        return {
+            "perplexity": math.exp(-np.mean(self.log_likelihood)),
+            "retrieved": self.retrieved,
+            "cache_bytes": self.cache_bytes,
+        }
+
+
+def plant_facts(reader: Reader, context: int, count: int) -> list[Fact]:
+    """Each prompt holds a number at its own depth, and ends where the model should repeat it."""
+    text = list(chain(*reader.tokens(context * count)))
+    draw, facts = random.Random(0), []
+    for index in range(count):
+        lead = f"\n\nThe secret code of the {PLACES[index % len(PLACES)]} is"
+        answer, depth = str(draw.randrange(10_000, 100_000)), (index + 0.5) / count
+        fact = reader.encode(f"{lead} {answer}. Remember it.\n\n")
+        question = reader.encode(f"\n\nNow recall the secret code.{lead}")
+        room = context - ANSWER_TOKENS - len(reader.opening + fact + question)
+        if room < 1:
+            raise OctavoError(f"--context {context} leaves no room for text around a planted fact.")
+        filler, cut = list(islice(cycle(text), index * room, (index + 1) * room)), int(depth * room)
+        facts.append(Fact(reader.opening + filler[:cut] + fact + filler[cut:] + question, answer, depth))
+    return facts
+
+
+def run(
+    settings: EngineSettings,
+    reference: str | None,
+    texts: Sequence[Path],
+    length: int,
+    count: int,
+    context: int | None,
+    fact_count: int,
+) -> dict[str, Any]:
+    candidate = Subject.find(settings)
+    baseline = candidate.using(kv_cache_dtype="auto", layer_budgets=[], layer_budget_total=None).settings
+    if reference:
+        baseline = baseline.model_copy(update={"model": reference, "revision": None})
+    original = Subject.find(baseline)
+    context = context or min(4096, candidate.model.max_length)
+    for subject in (original, candidate):
+        subject.check_length("--length", length)
+        subject.check_length("--context", context)
+        subject.layout(2)  # a bad setting is refused before any long work
+    reader = Reader(candidate.checkpoint, texts)
+    if reference and (
+        original.model.vocab_size != candidate.model.vocab_size
+        or Reader(original.checkpoint).tokenizer.get_vocab() != reader.tokenizer.get_vocab()
+    ):
+        raise OctavoError(f"{reference} has another vocabulary, so its predictions cannot be compared.")
+    passages = reader.passages(length, count)
+    return compare(baseline, settings, reader, passages, plant_facts(reader, context, fact_count))
+
+
+def compare(
+    reference: EngineSettings,
+    candidate: EngineSettings,
+    reader: Reader,
+    passages: Sequence[list[int]],
+    facts: Sequence[Fact] = (),
+) -> dict[str, Any]:
+    """The engines run one after the other, so that a model which fits its device once is enough."""
+    length = len(passages[0])
+    scored = min(length // 2, MAX_SCORED)
+    scores: list[Scores] = []
+    with tempfile.TemporaryFile() as spool, progress_bar() as progress:
+        task = progress.add_task(
+            "", total=2 * (len(passages) * length + sum(len(each.prompt) for each in facts))
+        )
+        for name, settings in (("reference", reference), ("candidate", candidate)):
+            progress.update(task, description=f"Running the {name}")
+            spool.seek(0)
+            trial = Trial(settings, max([length, *(len(each.prompt) + ANSWER_TOKENS for each in facts)]))
+            with closing(trial.engine):
+                for passage in passages:
+                    trial.score(passage, scored, spool, record=not scores)
+                    progress.advance(task, length)
+                for fact in facts:
+                    trial.retrieve(fact, reader.tokenizer.decode)
+                    progress.advance(task, len(fact.prompt))
+            itemsize = 4 if trial.engine.info.dtype == "float32" else 2
+            trial.scores.cache_bytes = Subject.find(settings).request_bytes(length, itemsize)
+            scores.append(trial.scores)
+            del trial
+            gc.collect()  # the next engine measures what memory is free
+    before, after = scores
+    return {
+        "kl": float(np.mean(after.kl)),
+        "kl_by_passage": after.kl,
+        "same_top_token": float(np.mean(after.same_top)),
+        "perplexity_change": after.figures()["perplexity"] / before.figures()["perplexity"] - 1,
+        "reference": before.figures(),
+        "candidate": after.figures(),
+        "passage_tokens": length,
+        "scored_tokens": scored * len(passages),
+        "fact_context": len(facts[0].prompt) + ANSWER_TOKENS if facts else None,
+        "fact_depths": [fact.depth for fact in facts],
+    }
+
+
+class Trial:
+    """One engine, with a pool for one sequence."""
+
+    def __init__(self, settings: EngineSettings, longest: int) -> None:
+        from ..engine.engine import Engine
+
+        small = {
+            "max_model_len": longest,
+            "kv_cache_tokens": longest,
+            "max_num_seqs": 1,
+            "max_num_batched_tokens": settings.max_num_batched_tokens or STEP_TOKENS,
+            "host_cache_gb": 0,
+            "enforce_eager": True,
+        }
+        self.engine = Engine(settings.model_copy(update=small))
+        self.scores = Scores()
+
+    def score(self, passage: list[int], scored: int, spool: IO[bytes], record: bool) -> None:
+        """The last `scored` tokens. The reference writes its distributions to `spool`; the other reads them."""
+        skip, likelihood, kl, same_top = len(passage) - 1 - scored, 0.0, 0.0, 0
+        for outputs in self._run(passage, Sampling(max_tokens=0, prompt_logprobs=WHOLE_VOCABULARY)):
+            for chunk in outputs.prompt_logprobs.values():
+                likelihood += float(chunk.chosen[skip:].sum())
+                for row in chunk.top[skip:]:
+                    if record:
+                        _spool(spool, row)
+                        continue
+                    # Normalized again in fp64, because fp32's rounding is near the KL of a good format.
+                    wanted, got = (
+                        _normalized(np.frombuffer(spool.read(row.nbytes), row.dtype)),
+                        _normalized(row),
+                    )
+                    kl += float(np.sum(np.exp(wanted) * (wanted - got)))
+                    same_top += int(wanted.argmax() == got.argmax())
+                skip = max(0, skip - len(chunk.chosen))
+        self.scores.log_likelihood.append(likelihood / scored)
+        self.scores.kl.append(kl / scored)
+        self.scores.same_top.append(same_top / scored)
+
+    def retrieve(self, fact: Fact, decode: Callable[[list[int]], str]) -> None:
+        steps = self._run(fact.prompt, Sampling(max_tokens=ANSWER_TOKENS))
+        answer = [token for outputs in steps for tokens in outputs.tokens.values() for token in tokens]
+        self.scores.retrieved.append(fact.answer in decode(answer))
+
+    def _run(self, prompt: list[int], sampling: Sampling) -> Iterator[Outputs]:
+        if max(prompt) >= self.engine.info.vocab_size:
+            raise OctavoError(f"The tokenizer gave the id {max(prompt)}, which the model does not have.")
+        request = len(self.scores.kl) + len(self.scores.retrieved)
+        for outputs in self.engine.run([Request(request, prompt, sampling)]):
+            if error := next((finish.error for finish in outputs.finished.values()), None):
+                raise OctavoError(error)
+            yield outputs
+
+
+def _spool(spool: IO[bytes], row: np.ndarray) -> None:
+    try:
+        spool.write(row.tobytes())
+    except OSError as error:
+        raise OctavoError(f"Cannot write to {tempfile.gettempdir()}: {error.strerror}. Set TMPDIR.") from None
+
+
+def _normalized(logprobs: np.ndarray) -> np.ndarray:
+    wide = logprobs.astype(np.float64)
+    return wide - np.log(np.exp(wide).sum())
+
+
+def render(report: dict[str, Any]) -> Table:
+    before, after = report["reference"], report["candidate"]
+    rows = [
+        [
+            f"Cache for {report['passage_tokens']:,} tokens",
+            size_text(before["cache_bytes"]),
+            f"{size_text(after['cache_bytes'])} ({after['cache_bytes'] / before['cache_bytes']:.1%})",
+        ],
+        ["Mean KL", "", f"{report['kl']:.5f}"],
+        ["KL of the worst passage", "", f"{max(report['kl_by_passage']):.5f}"],
+        ["Same top token", "", f"{report['same_top_token']:.1%}"],
+        [
+            "Perplexity",
+            f"{before['perplexity']:.2f}",
+            f"{after['perplexity']:.2f} ({report['perplexity_change']:+.1%})",
+        ],
+    ]
+    if report["fact_depths"]:
+        found = [f"{sum(each['retrieved'])} of {len(each['retrieved'])}" for each in (before, after)]
+        rows.append([f"Facts found in {report['fact_context']:,} tokens", *found])
+    title = f"Scored on {report['scored_tokens']:,} tokens of {len(report['kl_by_passage'])} passages"
+    return table(title, ["", "Reference", "Candidate"], rows)
