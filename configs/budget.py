@@ -15,6 +15,7 @@ from .tensors import WHOLE, Shard
 
 GIB = 1 << 30
 CPU_POOL_BYTES = 4 * GIB
+MOST_PAGES = 1 << 19  # in a tier, unasked: a tiny model's pages would cost more to list than they hold
 HOST_TIER_SHARE = 0.4  # of the RAM that is free at the start
 CGROUP = Path("/sys/fs/cgroup")
 
@@ -69,7 +70,7 @@ def fit_context(settings: EngineSettings, limit: int, layout: CacheLayout, pages
 def pool_pages(settings: EngineSettings, layout: CacheLayout, room: int, cap: int) -> int:
     """`room` is the bytes that the pool may take, and `cap` the most that it takes unasked."""
     if settings.kv_cache_tokens is None:
-        return max(0, min(room, cap)) // layout.page_bytes
+        return min(max(0, min(room, cap)) // layout.page_bytes, MOST_PAGES)
     pages = layout.pages_holding(settings.kv_cache_tokens)
     if pages * layout.page_bytes > room:
         raise OctavoError(
@@ -79,10 +80,11 @@ def pool_pages(settings: EngineSettings, layout: CacheLayout, room: int, cap: in
     return pages
 
 
-def host_tier_bytes(settings: EngineSettings, on_gpu: bool, room: int) -> int:
+def host_tier_bytes(settings: EngineSettings, layout: CacheLayout, on_gpu: bool, room: int) -> int:
     """For all ranks together."""
     if settings.host_cache_gb is None:
-        return int(room * HOST_TIER_SHARE) if on_gpu and settings.prefix_caching else 0
+        most = MOST_PAGES * layout.page_bytes * settings.tensor_parallel_size
+        return min(int(room * HOST_TIER_SHARE), most) if on_gpu and settings.prefix_caching else 0
     if settings.host_cache_gb and not settings.prefix_caching:
         raise OctavoError(
             "--host-cache-gb needs prefix caching: offloaded pages are found through its index."

@@ -29,3 +29,7 @@ class Sampling:
     logprobs: int | None = None  # how many alternatives to report for each new token
     prompt_logprobs: int | None = None  # the same for the prompt, or WHOLE_VOCABULARY
     grammar: str | None = None  # in llguidance's form
+
+    @property
+    def penalizes(self) -> bool:
+        return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)

@@ -22,9 +22,7 @@ class Constraints:
 
     def __init__(self, prompt: Sequence[int], sampling: Sampling, matcher: Matcher | None) -> None:
         self.sampling, self.matcher = sampling, matcher
-        self._penalizes = bool(
-            sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty
-        )
+        self._penalizes = sampling.penalizes
         self._generated = 0
         self._places: dict[int, int] = {}
         self._tokens = np.empty(0, np.int32)
@@ -34,7 +32,7 @@ class Constraints:
         self._stop_places = self._place(sampling.stop_ids if sampling.min_tokens else ())
         places = self._place(list(sampling.logit_bias))
         self._columns[0, places] = list(sampling.logit_bias.values())
-        places = self._place(prompt if sampling.repetition_penalty != 1 else ())
+        places = self._place(list(set(prompt)) if sampling.repetition_penalty != 1 else ())
         self._columns[1, places] = 1
 
     @property

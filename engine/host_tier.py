@@ -3,6 +3,7 @@
 import logging
 import threading
 from collections.abc import Callable, Sequence
+from operator import getitem
 
 from torch import Tensor
 
@@ -30,7 +31,7 @@ class HostTier:
         ]
         self._slab_sizes = [size for size in sizes if size >= page_bytes]
         self.planned_pages = sum(size // page_bytes for size in self._slab_sizes)
-        self.pages: list[Tensor] = []
+        self.pages: list[tuple[Tensor, int]] = []  # (slab, row)
         self._copying: dict[int, tuple[Mark, Mark] | None] = {}  # None if it failed
         self._closing = threading.Event()
         self.pinning = threading.Thread(target=self._pin, daemon=True)
@@ -38,7 +39,7 @@ class HostTier:
 
     def start(self, transfers: Sequence[Transfer]) -> None:
         for transfer in transfers:
-            pairs = [(self._arena[page], self.pages[copy]) for page, copy in transfer.pages]
+            pairs = [(self._arena[page], getitem(*self.pages[copy])) for page, copy in transfer.pages]
             copies = [(copy, page) for page, copy in pairs] if transfer.to_host else pairs
             try:
                 self._copying[transfer.id] = self._device.transfer(copies, transfer.to_host)
@@ -83,4 +84,5 @@ class HostTier:
                     "The host tier stops at %d of %d pages: %s", len(self.pages), self.planned_pages, error
                 )
                 return
-            self.pages += slab[: size // page_bytes * page_bytes].split(page_bytes)
+            slab = slab[: size // page_bytes * page_bytes].view(-1, page_bytes)
+            self.pages += [(slab, row) for row in range(len(slab))]

@@ -48,10 +48,7 @@ class Sampler:
 
     def add(self, request: Request, matcher: Matcher | None) -> None:
         self._settings[request.id] = sampling = request.sampling
-        penalties = (
-            sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty
-        )
-        if penalties or sampling.logit_bias or sampling.min_tokens or matcher:
+        if sampling.penalizes or sampling.logit_bias or sampling.min_tokens or matcher:
             self._constraints[request.id] = Constraints(request.prompt, sampling, matcher)
 
     def remove(self, request: int) -> None:

@@ -72,7 +72,9 @@ class Worker:
         )
         pages = self._pool_pages(warm_up, graphs, longest)
         ram = budget.free_ram() - (0 if on_gpu else pages * layout.page_bytes * shard.ranks)
-        pages, host_bytes = least([pages, budget.host_tier_bytes(settings, on_gpu, ram) // shard.ranks])
+        pages, host_bytes = least(
+            [pages, budget.host_tier_bytes(settings, layout, on_gpu, ram) // shard.ranks]
+        )
         max_length = budget.fit_context(settings, longest, layout, pages, limits.tokens)
         if max_length < longest and shard.rank == 0:
             log.warning("The pool holds a context of %d tokens, of the model's %d", max_length, longest)

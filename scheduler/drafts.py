@@ -10,7 +10,7 @@ SEARCHED_GRAMS = (2, 3, 5)
 SEARCHED_TOKENS = 1 << 15
 MIN_CHANCE = 0.12
 LEARNING_RATE = 0.03
-FIRST_COST = 0.05  # of one draft, as a share of a plain step, until it is measured
+FREE_TOKENS = 20  # until it is measured, reading the weights is taken to cost as much as this many tokens
 
 
 class Drafter:
@@ -22,7 +22,9 @@ class Drafter:
     def __init__(self, max_rows: int) -> None:
         self.max_rows = max_rows
         self.chances = [length / (length + 3) for length in range(LONGEST_ECHO + 1)]
-        self.cost = FIRST_COST
+        self.costs = [
+            _first_cost(rows) for rows in range(max_rows + 1)
+        ]  # of a draft, as a share of a plain step
         self.drafted = self.accepted = 0
         self._plain_rows, self._plain_seconds = 0, 0.0
 
@@ -43,7 +45,7 @@ class Drafter:
         if len(rows) > self.max_rows:
             return []
         # A draft pays if it yields tokens faster than the plain step does.
-        bar = max(MIN_CHANCE, 1.25 * self.cost * len(rows))
+        bar = max(MIN_CHANCE, 1.25 * self.costs[len(rows)] * len(rows))
         counts, gain = [], 0.0
         for sequence in rows:
             count, chance = 0, 1.0
@@ -61,16 +63,25 @@ class Drafter:
 
     def time_step(self, rows: int, drafts: int, seconds: float) -> None:
         """Of a step with no prompt in it."""
+        if rows > self.max_rows:
+            return
         if not drafts:
-            settled = rows == self._plain_rows
-            self._plain_seconds += (0.2 if settled else 1) * (seconds - self._plain_seconds)
+            self._plain_seconds += (0.2 if rows == self._plain_rows else 1) * (seconds - self._plain_seconds)
             self._plain_rows = rows
-            self.cost += (
-                LEARNING_RATE / 30 * (FIRST_COST / rows - self.cost)
-            )  # so that drafts are tried again
-        elif rows == self._plain_rows and self._plain_seconds:
-            measured = (seconds / self._plain_seconds - 1) / drafts
-            self.cost += 3 * LEARNING_RATE * (min(max(measured, 0), 1 / rows) - self.cost)
+            # A cost that has stopped all drafts would otherwise never be measured again.
+            cost, rate = min(self.costs[rows], _first_cost(rows)), LEARNING_RATE / 30
+        elif rows == self._plain_rows:
+            cost, rate = (
+                min(max((seconds / self._plain_seconds - 1) / drafts, 0), 1 / rows),
+                3 * LEARNING_RATE,
+            )
+        else:
+            return
+        self.costs[rows] += rate * (cost - self.costs[rows])
+
+
+def _first_cost(rows: int) -> float:
+    return 1 / (FREE_TOKENS + rows)
 
 
 def _find_echo(tokens: array) -> tuple[int, int]:
