@@ -2,9 +2,9 @@
 
 import difflib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar, get_origin
+from typing import Any, NamedTuple, TypeVar, get_args, get_origin
 
 import yaml
 from pydantic import TypeAdapter, ValidationError
@@ -34,7 +34,7 @@ def load_settings(schema: type[Settings], flags: Mapping[str, Any], config: str 
     sources = [
         _read_config(config) if config else [],
         [Given(key, os.environ[name], name) for key, name in variables.items() if os.environ.get(name)],
-        [Given(key, value, f"--{_dashed(key)}") for key, value in flags.items() if value is not None],
+        [Given(key, value, f"--{_dashed(key)}") for key, value in flags.items()],
     ]
     chosen: dict[str, Given] = {}
     for source in sources:
@@ -45,14 +45,15 @@ def load_settings(schema: type[Settings], flags: Mapping[str, Any], config: str 
                 raise OctavoError(f"{given.origin} is not a setting. The nearest is {_dashed(nearest)}.")
             if (earlier := seen.setdefault(names[given.key], given)).value != given.value:
                 raise OctavoError(f"{earlier.origin} and {given.origin} give one setting two values.")
-        chosen |= {name: given for name, given in seen.items() if name in schema.model_fields}
+        chosen |= {name: given for name, given in seen.items() if given.value is not None}
+    chosen = {name: given for name, given in chosen.items() if name in schema.model_fields}
     if "model" not in chosen:
         raise OctavoError("Name a model: a hub name or a folder, as MODEL or as `model` in --config.")
 
     values = {}
     for name, (key, value, origin) in chosen.items():
-        if get_origin(fields[name].annotation) is list and isinstance(value, str):
-            value = [part.strip() for part in value.split(",")]
+        if is_list(fields[name].annotation):
+            value = list(_split(value if isinstance(value, list | tuple) else [value]))
         if key != name:
             try:
                 value = not TypeAdapter(bool).validate_python(value)
@@ -68,6 +69,16 @@ def load_settings(schema: type[Settings], flags: Mapping[str, Any], config: str 
             raise OctavoError(reason) from None
         shown = f" ({chosen[name].value!r})" if fields[name].repr else ""  # keys stay out of the log
         raise OctavoError(f"{chosen[name].origin}{shown} is not valid. {reason.rstrip('.')}.") from None
+
+
+def is_list(annotation: Any) -> bool:
+    return any(get_origin(kind) is list for kind in (annotation, *get_args(annotation)))
+
+
+def _split(items: Iterable[Any]) -> Iterator[Any]:
+    """A list's items may also be written with commas between."""
+    for item in items:
+        yield from map(str.strip, item.split(",")) if isinstance(item, str) else [item]
 
 
 def _dashed(key: str) -> str:
@@ -91,8 +102,8 @@ def _read_config(name: str) -> Iterator[Given]:
             key = str(loader.construct_object(key_node, deep=True))
             value = loader.construct_object(value_node, deep=True)
             origin = f"{key!r} on line {key_node.start_mark.line + 1} of {name}"
-            if value not in ("", "~", "null", "Null", "NULL"):
-                yield Given(key.strip().lower().lstrip("-").replace("-", "_"), value, origin)
+            value = None if value in ("", "~", "null", "Null", "NULL") else value
+            yield Given(key.strip().lower().lstrip("-").replace("-", "_"), value, origin)
     except FileNotFoundError:
         raise OctavoError(f"{name} is neither a file nor a preset ({', '.join(presets)}).") from None
     except OSError as error:

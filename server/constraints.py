@@ -1,0 +1,53 @@
+"""Writes output constraints as llguidance's Lark grammars. The engine compiles them."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from ..configs.errors import RequestError
+from .params import StructuredOutputs
+
+MAX_GRAMMAR_CHARACTERS = 256 << 10
+# Free whitespace lets a model fill its whole budget with it.
+LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+def json_rule(schema: Mapping[str, Any]) -> str:
+    try:
+        return "%json " + json.dumps({"x-guidance": LAYOUT, **schema}, allow_nan=False)
+    except ValueError:
+        raise RequestError("A JSON schema has a number that is not finite.") from None
+
+
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def constraint_rule(constraint: StructuredOutputs | None) -> str | None:
+    """The right-hand side of a rule for the constrained text."""
+    if constraint is None:
+        return None
+    rules = []
+    if (schema := constraint.json_schema) is not None:
+        try:
+            rules.append(json_rule(json.loads(schema) if isinstance(schema, str) else schema))
+        except (json.JSONDecodeError, TypeError, RecursionError):
+            raise RequestError("The JSON schema is not a JSON object.", "structured_outputs") from None
+    if constraint.json_object:
+        rules.append(json_rule({"type": "object"}))
+    if constraint.regex is not None:
+        from llguidance import regex_to_lark
+
+        rules.append(f"/{regex_to_lark(constraint.regex, 'd')}/")
+    if constraint.choice is not None:
+        rules.append(" | ".join(map(literal, constraint.choice)))
+    if len(rules) > 1:
+        raise RequestError("Give only one of json, json_object, regex and choice.", "structured_outputs")
+    return rules[0] if rules else None
+
+
+def grammar(rules: Mapping[str, str]) -> str:
+    text = "".join(f"{name}: {rule}\n" for name, rule in rules.items())
+    if len(text) > MAX_GRAMMAR_CHARACTERS:
+        raise RequestError(f"The schemas and constraints exceed {MAX_GRAMMAR_CHARACTERS} characters.")
+    return text

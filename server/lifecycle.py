@@ -1,0 +1,155 @@
+"""Runs the HTTP server from loading to exit: the summary, the status line, stalls and draining."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import resource
+import secrets
+import signal
+import socket
+import time
+from collections.abc import Iterator
+
+import uvicorn
+import uvloop
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp
+
+from ..configs.errors import OctavoError
+from ..configs.server import ServerSettings
+from ..engine.messages import EngineInfo
+from ..engine.process import EngineProcess
+from .dispatcher import Dispatcher
+from .guard import Guard, is_loopback
+from .prompts import Prompter
+from .routes import Api
+
+logger = logging.getLogger("octavo")
+
+TICK_SECONDS = 0.25
+STATUS_SECONDS = 10
+LAST_WORDS_SECONDS = 2  # for errors to reach clients before their connections close
+
+
+def run(settings: ServerSettings, listener: socket.socket, engine: EngineProcess) -> None:
+    prompter = Prompter(settings, settings.chat_template, settings.tool_call_parser)
+    dispatcher = Dispatcher(engine, prompter, settings.served_model_name or settings.model)
+    with contextlib.suppress(ValueError, OSError):  # each stream is a file, and 1,024 is a common limit
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    uvloop.run(Lifecycle(settings, listener, dispatcher).run())
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """`Lifecycle` takes them. uvicorn would raise them again, and so exit non-zero."""
+        yield
+
+
+class Lifecycle:
+    def __init__(self, settings: ServerSettings, listener: socket.socket, dispatcher: Dispatcher) -> None:
+        self._settings, self._listener, self._dispatcher = settings, listener, dispatcher
+        self._api = Api(settings, dispatcher)
+        self._deadline: float | None = None  # of the drain
+        loopback = is_loopback(listener.getsockname()[0])
+        self._keys = settings.api_key
+        if settings.auth and not self._keys and not loopback:
+            self._keys = [f"sk-{secrets.token_urlsafe(24)}"]
+        app: ASGIApp = Guard(self._api.app, settings, self._keys, loopback)
+        if settings.allowed_origins:
+            app = CORSMiddleware(app, settings.allowed_origins, ["*"], ["*"], expose_headers=["x-request-id"])
+        self._server = _Server(
+            uvicorn.Config(
+                app,
+                http="httptools",
+                ws="none",
+                lifespan="off",
+                log_level="error",
+                access_log=False,
+                proxy_headers=False,
+                server_header=False,
+                backlog=4096,
+                timeout_keep_alive=75,  # longer than clients and proxies keep theirs, so they close first
+            )
+        )
+
+    async def run(self) -> None:
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, self._drain)
+        serving = asyncio.create_task(self._server.serve([self._listener]))
+        self._watching = asyncio.create_task(self._load_and_watch())
+        await asyncio.wait([self._watching])
+        error = None if self._watching.cancelled() else self._watching.exception()
+        self._dispatcher.fail(str(error or "The server is shutting down."))
+        self._api.loaded.set()
+        self._server.should_exit = True
+        await asyncio.wait([serving], timeout=LAST_WORDS_SECONDS)
+        logging.getLogger("uvicorn.error").disabled = True  # it would log each stalled reader as a fault
+        if error:
+            raise error
+
+    def _drain(self) -> None:
+        """A second signal does not wait."""
+        if self._deadline or not self._api.loaded.is_set():
+            self._watching.cancel()
+            return
+        logger.info("Shutting down, after %d open sequences.", self._dispatcher.open_choices)
+        self._deadline = time.monotonic() + self._settings.drain_timeout
+        self._server.should_exit = True
+
+    async def _load_and_watch(self) -> None:
+        dispatcher, metrics = self._dispatcher, self._dispatcher.metrics
+        gc.freeze()  # the libraries' objects would make every full collection slow
+        await dispatcher.start()
+        self._announce(dispatcher.info)
+        self._api.loaded.set()
+        computed, stalled = 0, 0.0
+        before, reported_at = metrics.snapshot(), time.monotonic()
+        while not self._deadline or (self._server.server_state.tasks and time.monotonic() < self._deadline):
+            await asyncio.sleep(TICK_SECONDS)
+            if dispatcher.failure:
+                raise OctavoError(str(dispatcher.failure))
+            stuck = dispatcher.running and metrics.stats.computed_tokens == computed
+            computed, stalled = metrics.stats.computed_tokens, stalled + TICK_SECONDS if stuck else 0.0
+            if stalled > self._settings.stall_timeout and not dispatcher.info.interpreted:
+                raise OctavoError(f"The engine made no progress in {stalled:.0f} s (--stall-timeout).")
+            if (seconds := time.monotonic() - reported_at) >= STATUS_SECONDS:
+                now = metrics.snapshot()
+                if now != before or dispatcher.running:
+                    logger.info(_status(before, now, seconds))
+                before, reported_at = now, reported_at + seconds
+
+    def _announce(self, info: EngineInfo) -> None:
+        host, port = self._listener.getsockname()[:2]
+        defaults = ", ".join(f"{name} {value}" for name, value in self._dispatcher.prompter.defaults.items())
+        generated = [] if self._settings.api_key else self._keys
+        for line in (
+            f"Model    {self._settings.model}: {_size(info.weight_bytes)} of {info.dtype} weights "
+            f"on {info.device}, {info.backend} kernels",
+            f"Cache    {_size(info.device_pages * info.page_bytes)} for {info.kv_cache_tokens:,} tokens; "
+            f"host tier {_size(info.host_pages * info.page_bytes) if info.host_pages else 'off'}",
+            f"Limits   {info.max_model_len:,} tokens of context, {info.max_num_seqs} sequences, "
+            f"{info.max_num_batched_tokens:,} tokens a step",
+            f"Defaults {defaults}",
+            *(f"API key  {key} (generated; set OCTAVO_API_KEY to choose one)" for key in generated),
+            f"Serving on http://{f'[{host}]' if ':' in host else host}:{port}",
+        ):
+            logger.info(line)
+
+
+def _size(count: int) -> str:
+    return f"{count / 2**30:.2f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"
+
+
+def _status(before: dict, now: dict, seconds: float) -> str:
+    def gained(key: str) -> int:
+        return now[key] - before[key]
+
+    hits = gained("device_hit_tokens") + gained("host_hit_tokens")
+    return (
+        f"{gained('prompt_tokens') / seconds:,.0f} tok/s in, {gained('generated_tokens') / seconds:,.0f} out; "
+        f"{now['running']} running, {now['waiting']} waiting, {gained('preemptions')} preempted; "
+        f"cache {now['pages_used'] / now['device_pages']:.0%} in use, {hits / (gained('queried_tokens') or 1):.0%} hits"
+    )

@@ -1,0 +1,156 @@
+"""Writes deltas as OpenAI-style responses and stream events."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import Iterable
+from typing import Any
+
+from pydantic_core import to_json
+
+from ..configs.errors import OctavoError
+from .generation import Delta, Generation, Scored, scored
+from .prompts import Job
+from .protocol import ChatRequest, GenerationRequest
+from .tokenizer import Tokenizer, utf8_decoder
+
+LOGPROB_FLOOR = -9999.0
+ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
+
+def encode(value: Any) -> bytes:
+    """ASCII, because some clients split a stream's lines at U+2028."""
+    return to_json(value, ensure_ascii=True)
+
+
+def error_body(error: OctavoError) -> tuple[int, bytes]:
+    status = getattr(error, "status", 400)
+    kind = ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
+    details = {"type": kind, "param": getattr(error, "param", None), "code": getattr(error, "code", None)}
+    return status, encode({"error": {"message": str(error), **details}})
+
+
+class Writer:
+    """One request's response."""
+
+    def __init__(self, request: GenerationRequest, tokenizer: Tokenizer, model: str, request_id: str) -> None:
+        self._request, self._tokenizer = request, tokenizer
+        self._chat = isinstance(request, ChatRequest)
+        self._choice = self._chat_choice if self._chat else self._text_choice
+        self._echoed: dict[int, int] = {}  # characters, by choice
+        kind = "chat.completion" + ".chunk" * request.stream if self._chat else "text_completion"
+        id = f"{'chatcmpl' if self._chat else 'cmpl'}-{request_id}"
+        fixed = {"id": id, "object": kind, "created": int(time.time()), "model": model}
+        self._head = encode(fixed)[:-1] + b',"choices":['
+        self._event_head = b"data: " + self._head
+        self._event_tail = b'],"usage":null}\n\n' if request.stream_options.include_usage else b"]}\n\n"
+
+    async def whole(self, generation: Generation) -> bytes:
+        choices = []
+        for delta in await generation.read():
+            choices.append(encode(self._choice(delta)))
+            if delta.logprobs or delta.choice.prompt.logprobs:
+                await asyncio.sleep(0)  # there may be megabytes of these, and other streams should not wait
+        return b'%s%s],"usage":%s}' % (self._head, b",".join(choices), _usage(generation))
+
+    def opening(self) -> bytes:
+        """The OpenAI SDK needs every choice's role, in order, before any content."""
+        roles = (
+            {"index": index, "delta": {"role": "assistant", "content": ""}}
+            for index in range(self._request.n)
+        )
+        return self._events(role | {"logprobs": None, "finish_reason": None} for role in roles if self._chat)
+
+    def events(self, deltas: list[Delta]) -> bytes:
+        request = self._request
+        every_token = request.logprobs is not None or request.return_token_ids
+        return self._events(
+            self._choice(delta)
+            for delta in deltas
+            if any(delta.parts) or delta.finish_reason or every_token or (delta.first and request.echo)
+        )
+
+    def closing(self, generation: Generation) -> bytes:
+        usage = b'%s],"usage":%s}\n\n' % (self._event_head, _usage(generation))
+        return usage * self._request.stream_options.include_usage + b"data: [DONE]\n\n"
+
+    def _events(self, choices: Iterable[dict[str, Any]]) -> bytes:
+        return b"".join([self._event_head + encode(choice) + self._event_tail for choice in choices])
+
+    def _common(self, delta: Delta, fields: dict[str, Any]) -> dict[str, Any]:
+        choice = {"index": delta.choice.index, **fields, "finish_reason": delta.finish_reason}
+        if self._request.return_token_ids:
+            choice["token_ids"] = delta.ids
+            choice["prompt_token_ids"] = delta.choice.job.ids if delta.first else None
+        return choice
+
+    def _chat_choice(self, delta: Delta) -> dict[str, Any]:
+        reasoning, content, calls = delta.parts
+        stream = self._request.stream
+        if stream:
+            message: dict[str, Any] = {"content": content} if content else {}
+        else:
+            message = {"role": "assistant", "content": content or (None if calls else ""), "refusal": None}
+        if reasoning:
+            message["reasoning_content"] = reasoning
+        if calls:
+            message["tool_calls"] = [
+                {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": call._asdict()}
+                | ({"index": index} if stream else {})
+                for index, call in enumerate(calls)
+            ]
+        logprobs = None
+        if self._request.logprobs is not None:
+            entries = [
+                self._chat_entry(id, logprob) | {"top_logprobs": [self._chat_entry(*other) for other in top]}
+                for id, logprob, top in scored(delta.ids, delta.logprobs)
+            ]
+            logprobs = {"content": entries, "refusal": None}
+        return self._common(delta, {"delta" if stream else "message": message, "logprobs": logprobs})
+
+    def _chat_entry(self, id: int, logprob: float) -> dict[str, Any]:
+        token, piece = self._tokenizer.label(id), self._tokenizer.piece(id)
+        return {"token": token, "logprob": max(LOGPROB_FLOOR, logprob), "bytes": list(piece)}
+
+    def _text_choice(self, delta: Delta) -> dict[str, Any]:
+        choice, text = delta.choice, delta.parts.content
+        echo = self._request.echo and delta.first
+        echoed, offsets = self._echo(choice.job) if echo else ("", [])
+        if self._request.logprobs is None:
+            return self._common(delta, {"text": echoed + text, "logprobs": None})
+        ids = choice.job.ids if echo else []
+        tokens = [*scored(ids[1:], choice.prompt.logprobs), *scored(delta.ids, delta.logprobs)]
+        start = self._echoed.setdefault(choice.index, len(echoed))
+        logprobs = {
+            "tokens": list(map(self._tokenizer.label, ids + delta.ids)),
+            "token_logprobs": [None] * echo + [max(LOGPROB_FLOOR, token.logprob) for token in tokens],
+            "top_logprobs": [None] * echo + list(map(self._alternatives, tokens)),
+            "text_offset": offsets + [start + offset for offset in delta.offsets],
+        }
+        return self._common(delta, {"text": echoed + text, "logprobs": logprobs})
+
+    def _alternatives(self, token: Scored) -> dict[str, float]:
+        named: dict[str, float] = {}
+        for id, logprob in (*token.top, (token.id, token.logprob)):
+            named.setdefault(self._tokenizer.label(id), max(LOGPROB_FLOOR, logprob))
+        return named
+
+    def _echo(self, job: Job) -> tuple[str, list[int]]:
+        """The prompt's text, and where each token starts in it."""
+        decoder, pieces, offsets, length = utf8_decoder(), [], [], 0
+        for id in job.ids:
+            offsets.append(length)
+            pieces.append(decoder.decode(self._tokenizer.piece(id)))
+            length += len(pieces[-1])
+        if job.text is None:
+            return "".join(pieces), offsets
+        added = max(0, length - len(job.text))  # BOS, and SentencePiece's first space
+        return job.text, [max(0, offset - added) for offset in offsets]
+
+
+def _usage(generation: Generation) -> bytes:
+    prompt = sum(len(prompt.job.ids) for prompt in generation.prompts)
+    cached = sum(prompt.cached_tokens for prompt in generation.prompts)
+    output = sum(choice.count for choice in generation.choices)
+    counts = {"prompt_tokens": prompt, "completion_tokens": output, "total_tokens": prompt + output}
+    return encode(counts | {"prompt_tokens_details": {"cached_tokens": cached}})

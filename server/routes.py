@@ -1,0 +1,286 @@
+"""The HTTP routes."""
+
+import asyncio
+import base64
+import hashlib
+import re
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from pydantic import TypeAdapter, ValidationError
+from pydantic_core import from_json
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+
+from ..configs.errors import OctavoError, RequestError
+from ..configs.server import ServerSettings
+from .dispatcher import Dispatcher
+from .generation import Generation, ServerError
+from .guard import error_response
+from .params import check_ids, request_error
+from .prompts import Job
+from .protocol import (
+    ChatRequest,
+    CompletionRequest,
+    DetokenizeRequest,
+    GenerationRequest,
+    Named,
+    TokenizeChat,
+    TokenizeText,
+)
+from .responses import Writer, encode, error_body
+
+MAX_BODY_BYTES = 16 << 20
+MAX_TOKENIZED = 1 << 20
+INLINE_BYTES = 8 << 10  # a larger body is parsed and tokenized in a thread
+STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+BODIES = {
+    "/v1/completions": CompletionRequest,
+    "/v1/chat/completions": ChatRequest,
+    "/tokenize": TokenizeText | TokenizeChat,
+    "/detokenize": DetokenizeRequest,
+}
+
+Body = TypeVar("Body", bound=Named)
+Result = TypeVar("Result")
+
+
+class Api:
+    """Routes read their own bodies, to bound them and to keep large ones off the event loop."""
+
+    def __init__(self, settings: ServerSettings, dispatcher: Dispatcher) -> None:
+        self.loaded = asyncio.Event()
+        self._name = settings.served_model_name or settings.model
+        self._queue_limit = settings.max_queued_seqs
+        self._dispatcher, self._prompter = dispatcher, dispatcher.prompter
+        self._created = int(time.time())
+        self.app = FastAPI(title="Octavo", docs_url=None, redoc_url=None, redirect_slashes=False)
+        for method, path, route in (
+            ("POST", "/v1/chat/completions", self.chat),
+            ("POST", "/v1/completions", self.complete),
+            ("GET", "/health", self.health),
+            ("GET", "/v1/models", self.models),
+            ("GET", "/v1/models/{name:path}", self.model),
+            ("POST", "/tokenize", self.tokenize),
+            ("POST", "/detokenize", self.detokenize),
+            ("POST", "/reset_prefix_cache", self.reset_prefix_cache),
+            ("GET", "/metrics", self.metrics),
+            ("GET", "/stats", self.stats),
+            ("GET", "/", self.page),
+        ):
+            self.app.add_api_route(path, route, methods=[method])
+        for kind in (OctavoError, HTTPException, ClientDisconnect, Exception):
+            self.app.add_exception_handler(kind, _handle)
+        self._bare_openapi, self.app.openapi = self.app.openapi, self._openapi
+
+    async def health(self) -> Response:
+        if not self.loaded.is_set():
+            raise ServerError("The model is loading.", 503)
+        await self._serving()
+        return Response()
+
+    async def models(self) -> Response:
+        await self._serving()
+        return _json({"object": "list", "data": [self._card()]})
+
+    async def model(self, name: str) -> Response:
+        await self._serving()
+        self._check_name(name)
+        return _json(self._card())
+
+    async def complete(self, request: Request) -> Response:
+        def prepare(data: Any) -> tuple[GenerationRequest, list[Job]]:
+            body = self._validate(CompletionRequest, data)
+            return body, [
+                self._prompter.completion(each, body, body.add_special_tokens) for each in body.prompts
+            ]
+
+        return await self._generate(request, prepare)
+
+    async def chat(self, request: Request) -> Response:
+        def prepare(data: Any) -> tuple[GenerationRequest, list[Job]]:
+            body = self._validate(ChatRequest, data)
+            return body, [self._prompter.chat(body, body)]
+
+        return await self._generate(request, prepare)
+
+    async def tokenize(self, request: Request) -> Response:
+        def answer(data: Any) -> Response:
+            if isinstance(data, dict) and data.get("messages") is not None:
+                text, special = self._prompter.render(self._validate(TokenizeChat, data)), False
+            else:
+                body = self._validate(TokenizeText, data)
+                text, special = body.prompt, body.add_special_tokens
+            tokenizer = self._prompter.tokenizer
+            if len(text) > 4 * MAX_TOKENIZED or len(ids := tokenizer.encode(text, special)) > MAX_TOKENIZED:
+                raise RequestError(
+                    f"The text is over {MAX_TOKENIZED} tokens or {4 * MAX_TOKENIZED} characters."
+                )
+            return _json({"count": len(ids), "max_model_len": self._prompter.max_model_len, "tokens": ids})
+
+        return await self._read(request, answer)
+
+    async def detokenize(self, request: Request) -> Response:
+        def answer(data: Any) -> Response:
+            if len(ids := self._validate(DetokenizeRequest, data).tokens) > MAX_TOKENIZED:
+                raise RequestError(f"There are more than {MAX_TOKENIZED} tokens.", "tokens")
+            check_ids(ids, self._prompter.vocab_size, "tokens")
+            return _json({"prompt": self._prompter.tokenizer.decode(ids)})
+
+        return await self._read(request, answer)
+
+    async def reset_prefix_cache(self, request: Request) -> Response:
+        await self._serving()
+        self._dispatcher.reset_prefixes(request.state.tenant)
+        return Response()
+
+    async def metrics(self) -> Response:
+        await self._serving()
+        return Response(self._dispatcher.metrics.exposition(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    async def stats(self) -> Response:
+        await self._serving()
+        return _json(self._dispatcher.metrics.snapshot())
+
+    async def page(self) -> Response:
+        page = (Path(__file__).parent / "page.html").read_text(encoding="utf-8")
+        script = re.findall("<script>(.*)</script>", page, re.DOTALL)[0]
+        digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+        policy = (
+            f"default-src 'none'; script-src 'sha256-{digest}'; style-src 'unsafe-inline'; img-src data:; "
+            "connect-src 'self'; form-action 'none'; frame-ancestors 'none'"
+        )
+        return Response(page, headers={"content-security-policy": policy}, media_type="text/html")
+
+    async def _serving(self) -> None:
+        await self.loaded.wait()
+        if failure := self._dispatcher.failure:
+            raise ServerError(str(failure), 503)
+
+    async def _read(self, request: Request, work: Callable[[Any], Result]) -> Result:
+        await self._serving()
+        declared, body = int(request.headers.get("content-length", 0)), bytearray()
+        async for chunk in request.stream():
+            body += chunk
+            if max(declared, len(body)) > MAX_BODY_BYTES:
+                raise ServerError(f"The body is larger than {MAX_BODY_BYTES >> 20} MiB.", 413)
+
+        def parse_and_work() -> Result:
+            try:
+                data = from_json(body.removeprefix(b"\xef\xbb\xbf"))  # it refuses nesting past 200 levels
+            except ValueError as error:
+                raise RequestError(f"The body is not valid JSON: {error}.") from None
+            return work(data)
+
+        return parse_and_work() if len(body) <= INLINE_BYTES else await asyncio.to_thread(parse_and_work)
+
+    def _validate(self, schema: type[Body], data: Any) -> Body:
+        try:
+            body = schema.model_validate(data)
+        except ValidationError as error:
+            raise request_error(error) from None
+        self._check_name(body.model)
+        return body
+
+    def _check_name(self, name: str | None) -> None:
+        if name and name != self._name:
+            raise ServerError(
+                f"That model does not exist here; the model is {self._name}.", 404, "model_not_found"
+            )
+
+    def _card(self) -> dict[str, Any]:
+        card = {"id": self._name, "object": "model", "created": self._created, "owned_by": "octavo"}
+        return card | {"max_model_len": self._prompter.max_model_len}
+
+    def _check_room(self, choices: int) -> None:
+        held = self._dispatcher.open_choices
+        if held and held + choices > self._dispatcher.info.max_num_seqs + self._queue_limit:
+            raise ServerError("The queue is full. Try again shortly.", 429, "queue_full")
+
+    async def _generate(
+        self, request: Request, prepare: Callable[[Any], tuple[GenerationRequest, list[Job]]]
+    ) -> Response:
+        arrival = time.monotonic()
+        self._check_room(1)
+        body, jobs = await self._read(request, prepare)
+        self._check_room(len(jobs) * body.n)
+        writer = Writer(body, self._prompter.tokenizer, self._name, request.state.id)
+        return _Generated(self._dispatcher, jobs, body.stream, arrival, writer)
+
+    def _openapi(self) -> dict[str, Any]:
+        document = self._bare_openapi()
+        bodies, definitions = TypeAdapter.json_schemas(
+            [(path, "validation", TypeAdapter(body)) for path, body in BODIES.items()],
+            ref_template="#/components/schemas/{model}",
+        )
+        document["components"]["schemas"] |= definitions["$defs"]
+        for (path, _), schema in bodies.items():
+            content = {"application/json": {"schema": schema}}
+            document["paths"][path]["post"]["requestBody"] = {"required": True, "content": content}
+        return document
+
+
+class _Generated(Response):
+    """Generates while it responds. The status waits for the first output, so an early failure gets its own."""
+
+    def __init__(
+        self, dispatcher: Dispatcher, jobs: list[Job], stream: bool, arrival: float, writer: Writer
+    ) -> None:
+        super().__init__()
+        self._dispatcher, self._jobs, self._writer = dispatcher, jobs, writer
+        self._stream, self._arrival = stream, arrival
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        tenant = scope["state"]["tenant"]
+        with self._dispatcher.generate(self._jobs, self._stream, tenant, self._arrival) as generation:
+            watch = asyncio.create_task(self._abort_on_hang_up(receive, generation))
+            try:
+                if self._stream:
+                    await self._send_events(generation, send)
+                else:
+                    body = await self._writer.whole(generation)
+                    await Response(body, media_type="application/json")(scope, receive, send)
+            finally:
+                watch.cancel()
+
+    async def _abort_on_hang_up(self, receive: Receive, generation: Generation) -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        self._dispatcher.abort(generation, ServerError("The client hung up.", 499))
+
+    async def _send_events(self, generation: Generation, send: Send) -> None:
+        writer = self._writer
+        events = writer.opening() + writer.events(await generation.read())
+        await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
+        try:
+            while not generation.done:
+                if events:
+                    await send({"type": "http.response.body", "body": events, "more_body": True})
+                events = writer.events(await generation.read())
+            events += writer.closing(generation)
+        except OctavoError as error:
+            events = b"data: %s\n\ndata: [DONE]\n\n" % error_body(error)[1]
+        await send({"type": "http.response.body", "body": events})
+
+
+def _json(value: Any) -> Response:
+    return Response(encode(value), media_type="application/json")
+
+
+async def _handle(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        response = error_response(ServerError(error.detail, error.status_code))
+        response.headers.update(error.headers or {})
+        return response
+    if isinstance(error, ClientDisconnect):
+        error = ServerError("The client hung up.", 499)
+    return error_response(error if isinstance(error, OctavoError) else ServerError("The server failed."))
