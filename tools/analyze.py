@@ -72,7 +72,7 @@ def run(
         raise OctavoError(
             f"--keep {keep:g} is too little: at --length {length} the smallest budgets keep {least:.2f}."
         )
-    passages = Reader(subject.checkpoint, texts).passages(length, count, at_least=2)
+    _, passages = Reader(subject.checkpoint, texts).split(length, count)
     model, layers, errors = DenseModel(subject, length), [], []
     with progress_bar() as progress, torch.no_grad():
         traces = [

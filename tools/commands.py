@@ -8,6 +8,7 @@ from typer import Argument, BadParameter, Option
 
 from ..configs.errors import OctavoError
 from ..configs.settings import EngineSettings
+from .corpus import HELD_OUT
 
 
 def _writable(path: Path | None) -> Path | None:
@@ -56,7 +57,7 @@ def quality(
     settings: EngineSettings,
     texts: Texts = None,
     length: Length = 1024,
-    passages: Annotated[int, Option(min=1, help="The most passages to score.")] = 8,
+    passages: Annotated[int, Option(min=1, help="The most passages to score.")] = HELD_OUT,
     context: Annotated[
         int | None, Option(min=64, help="Tokens around a planted fact.  [default: up to 4096]")
     ] = None,
@@ -109,7 +110,7 @@ def convert(
     texts: Texts = None,
     length: Length = 1024,
     layer_steps: Annotated[int, Option(min=0, help="Steps that distil each merged layer alone.")] = 96,
-    steps: Annotated[int, Option(min=0, help="Steps that then distil them together.")] = 96,
+    steps: Annotated[int, Option(min=0, help="Steps that then distil them together.")] = 48,
     revision: Revision = None,
     device: Device = "auto",
     dtype: Dtype = "auto",

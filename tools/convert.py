@@ -27,7 +27,6 @@ from .distilling import distill
 from .output import progress_bar
 from .subject import Subject
 
-HELD_OUT = 8  # passages
 PROBES = 2  # passages that rank the merges
 FITTING = 4  # passages for the closed-form fit
 RERANKED = 3  # candidates that are measured again after each pick
@@ -53,15 +52,14 @@ def run(settings: EngineSettings, conversion: Conversion) -> dict[str, Any]:
     counts = _check_goal(before, conversion)
     _check_vacant(out)
     reader = Reader(subject.checkpoint, conversion.texts)
-    most = HELD_OUT + max(PROBES + FITTING, conversion.layer_steps, conversion.steps)
-    passages = reader.passages(conversion.length, most, at_least=3)
-    # The first passages, which `octavo quality` also takes, are never fitted to.
-    held = min(HELD_OUT, len(passages) // 3)
+    held_out, fitting = reader.split(
+        conversion.length, max(PROBES + FITTING, conversion.layer_steps, conversion.steps)
+    )
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so as to clean up
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=f".{out.name}.partial-", dir=out.parent) as scratch:
-            counts, tensors = _fit(subject, conversion, counts, passages[held:])
+            counts, tensors = _fit(subject, conversion, counts, fitting)
             write(subject.checkpoint, counts, tensors, staged := Path(scratch) / "checkpoint")
             _check_vacant(out)
             staged.rename(out)
@@ -75,7 +73,7 @@ def run(settings: EngineSettings, conversion: Conversion) -> dict[str, Any]:
         "kv_heads": counts,
         "saving": 1 - sum(counts) / sum(before),
         "loads_in_transformers": len(set(counts)) == 1,
-        "quality": quality.compare(settings, converted, reader, passages[:held]),
+        "quality": quality.compare(settings, [converted], reader, held_out)[0],
     }
 
 

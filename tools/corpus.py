@@ -17,6 +17,7 @@ from ..configs.checkpoint import Checkpoint
 from ..configs.errors import OctavoError
 
 BUILT_IN = sorted((Path(__file__).parent / "texts").glob("*.txt"))
+HELD_OUT = 8  # the first passages, which `octavo quality` scores by default and nothing is fitted to
 CHARACTERS_PER_TOKEN = 16  # more than prose averages, so reading this many gives the tokens asked for
 
 
@@ -55,6 +56,12 @@ class Reader:
     def tokens(self, most: int) -> Iterator[list[int]]:
         """Of each file."""
         return (self.encode(read_text(path, most * CHARACTERS_PER_TOKEN))[:most] for path in self.paths)
+
+    def split(self, length: int, fitting: int) -> tuple[list[list[int]], list[list[int]]]:
+        """Held-out passages, and at least two others to fit to. Of a short text a third is held out."""
+        passages = self.passages(length, HELD_OUT + fitting, at_least=3)
+        held = HELD_OUT if len(passages) == HELD_OUT + fitting else min(HELD_OUT, len(passages) // 3)
+        return passages[:held], passages[held:][:fitting]
 
     def passages(self, length: int, count: int, at_least: int = 1) -> list[list[int]]:
         """Up to `count` that differ and do not overlap, taken from the files in turn."""

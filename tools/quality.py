@@ -1,13 +1,12 @@
 """`octavo quality`: what a lossy setting changes, measured through the engine while it reads its cache."""
 
 import gc
+import itertools
 import math
 import random
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
-from itertools import chain, cycle, islice
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -34,27 +33,9 @@ class Fact(NamedTuple):
     depth: float
 
 
-@dataclass
-class Scores:
-    """One engine's, with an entry for each passage or fact."""
-
-    log_likelihood: list[float] = field(default_factory=list)
-    kl: list[float] = field(default_factory=list)
-    same_top: list[float] = field(default_factory=list)
-    retrieved: list[bool] = field(default_factory=list)
-    cache_bytes: int = 0
-
-    def figures(self) -> dict[str, Any]:
-        return {
-            "perplexity": math.exp(-np.mean(self.log_likelihood)),
-            "retrieved": self.retrieved,
-            "cache_bytes": self.cache_bytes,
-        }
-
-
 def plant_facts(reader: Reader, context: int, count: int) -> list[Fact]:
     """Each prompt holds a number at its own depth, and ends where the model should repeat it."""
-    text = list(chain(*reader.tokens(context * count)))
+    text = [token for tokens in reader.tokens(context * count) for token in tokens]
     draw, facts = random.Random(0), []
     for index in range(count):
         lead = f"\n\nThe secret code of the {PLACES[index % len(PLACES)]} is"
@@ -64,7 +45,7 @@ def plant_facts(reader: Reader, context: int, count: int) -> list[Fact]:
         room = context - ANSWER_TOKENS - len(reader.opening + fact + question)
         if room < 1:
             raise OctavoError(f"--context {context} leaves no room for text around a planted fact.")
-        filler, cut = list(islice(cycle(text), index * room, (index + 1) * room)), int(depth * room)
+        filler, cut = [text[(index * room + at) % len(text)] for at in range(room)], int(depth * room)
         facts.append(Fact(reader.opening + filler[:cut] + fact + filler[cut:] + question, answer, depth))
     return facts
 
@@ -95,53 +76,61 @@ def run(
     ):
         raise OctavoError(f"{reference} has another vocabulary, so its predictions cannot be compared.")
     passages = reader.passages(length, count)
-    return compare(baseline, settings, reader, passages, plant_facts(reader, context, fact_count))
+    [report] = compare(baseline, [settings], reader, passages, plant_facts(reader, context, fact_count))
+    return report
 
 
 def compare(
     reference: EngineSettings,
-    candidate: EngineSettings,
+    candidates: Sequence[EngineSettings],
     reader: Reader,
     passages: Sequence[list[int]],
     facts: Sequence[Fact] = (),
-) -> dict[str, Any]:
+) -> list[dict[str, Any]]:
     """The engines run one after the other, so that a model which fits its device once is enough."""
-    length = len(passages[0])
-    scored = min(length // 2, MAX_SCORED)
-    scores: list[Scores] = []
+    length, context = len(passages[0]), len(facts[0].prompt) + ANSWER_TOKENS if facts else 0
+    scored, sides = min(length // 2, MAX_SCORED), []
     with tempfile.TemporaryFile() as spool, progress_bar() as progress:
         task = progress.add_task(
-            "", total=2 * (len(passages) * length + sum(len(each.prompt) for each in facts))
+            "", total=(1 + len(candidates)) * (len(passages) * length + len(facts) * context)
         )
-        for name, settings in (("reference", reference), ("candidate", candidate)):
-            progress.update(task, description=f"Running the {name}")
+        for settings in (reference, *candidates):
+            progress.update(task, description="Running the candidate" if sides else "Running the reference")
             spool.seek(0)
-            trial = Trial(settings, max([length, *(len(each.prompt) + ANSWER_TOKENS for each in facts)]))
+            trial, scores, retrieved = Trial(settings, max(length, context)), [], []
             with closing(trial.engine):
                 for passage in passages:
-                    trial.score(passage, scored, spool, record=not scores)
+                    scores.append(trial.score(passage, scored, spool, record=not sides))
                     progress.advance(task, length)
                 for fact in facts:
-                    trial.retrieve(fact, reader.tokenizer.decode)
-                    progress.advance(task, len(fact.prompt))
+                    retrieved.append(fact.answer in reader.tokenizer.decode(trial.complete(fact.prompt)))
+                    progress.advance(task, context)
+            likelihood, kl, same_top = np.transpose(scores)
             itemsize = 4 if trial.engine.info.dtype == "float32" else 2
-            trial.scores.cache_bytes = Subject.find(settings).request_bytes(length, itemsize)
-            scores.append(trial.scores)
+            figures = {
+                "perplexity": math.exp(-likelihood.mean()),
+                "retrieved": retrieved,
+                "cache_bytes": Subject.find(settings).request_bytes(length, itemsize),
+            }
+            sides.append((figures, kl, same_top))
             del trial
             gc.collect()  # the next engine measures what memory is free
-    before, after = scores
-    return {
-        "kl": float(np.mean(after.kl)),
-        "kl_by_passage": after.kl,
-        "same_top_token": float(np.mean(after.same_top)),
-        "perplexity_change": after.figures()["perplexity"] / before.figures()["perplexity"] - 1,
-        "reference": before.figures(),
-        "candidate": after.figures(),
-        "passage_tokens": length,
-        "scored_tokens": scored * len(passages),
-        "fact_context": len(facts[0].prompt) + ANSWER_TOKENS if facts else None,
-        "fact_depths": [fact.depth for fact in facts],
-    }
+    before = sides[0][0]
+    return [
+        {
+            "kl": float(kl.mean()),
+            "kl_by_passage": kl.tolist(),
+            "same_top_token": float(same_top.mean()),
+            "perplexity_change": after["perplexity"] / before["perplexity"] - 1,
+            "reference": before,
+            "candidate": after,
+            "passage_tokens": length,
+            "scored_tokens": scored * len(passages),
+            "fact_context": context,
+            "fact_depths": [fact.depth for fact in facts],
+        }
+        for after, kl, same_top in sides[1:]
+    ]
 
 
 class Trial:
@@ -159,10 +148,13 @@ class Trial:
             "enforce_eager": True,
         }
         self.engine = Engine(settings.model_copy(update=small))
-        self.scores = Scores()
+        self._ids = itertools.count()
 
-    def score(self, passage: list[int], scored: int, spool: IO[bytes], record: bool) -> None:
-        """The last `scored` tokens. The reference writes its distributions to `spool`; the other reads them."""
+    def score(self, passage: list[int], scored: int, spool: IO[bytes], record: bool) -> np.ndarray:
+        """Mean log-likelihood, KL and agreement of the last `scored` tokens.
+
+        The reference writes its distributions to `spool`, and a candidate reads them.
+        """
         skip, likelihood, kl, same_top = len(passage) - 1 - scored, 0.0, 0.0, 0
         for outputs in self._run(passage, Sampling(max_tokens=0, prompt_logprobs=WHOLE_VOCABULARY)):
             for chunk in outputs.prompt_logprobs.values():
@@ -179,20 +171,16 @@ class Trial:
                     kl += float(np.sum(np.exp(wanted) * (wanted - got)))
                     same_top += int(wanted.argmax() == got.argmax())
                 skip = max(0, skip - len(chunk.chosen))
-        self.scores.log_likelihood.append(likelihood / scored)
-        self.scores.kl.append(kl / scored)
-        self.scores.same_top.append(same_top / scored)
+        return np.array([likelihood, kl, same_top]) / scored
 
-    def retrieve(self, fact: Fact, decode: Callable[[list[int]], str]) -> None:
-        steps = self._run(fact.prompt, Sampling(max_tokens=ANSWER_TOKENS))
-        answer = [token for outputs in steps for tokens in outputs.tokens.values() for token in tokens]
-        self.scores.retrieved.append(fact.answer in decode(answer))
+    def complete(self, prompt: list[int]) -> list[int]:
+        steps = self._run(prompt, Sampling(max_tokens=ANSWER_TOKENS))
+        return [token for outputs in steps for tokens in outputs.tokens.values() for token in tokens]
 
     def _run(self, prompt: list[int], sampling: Sampling) -> Iterator[Outputs]:
         if max(prompt) >= self.engine.info.vocab_size:
             raise OctavoError(f"The tokenizer gave the id {max(prompt)}, which the model does not have.")
-        request = len(self.scores.kl) + len(self.scores.retrieved)
-        for outputs in self.engine.run([Request(request, prompt, sampling)]):
+        for outputs in self.engine.run([Request(next(self._ids), prompt, sampling)]):
             if error := next((finish.error for finish in outputs.finished.values()), None):
                 raise OctavoError(error)
             yield outputs

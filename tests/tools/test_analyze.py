@@ -23,7 +23,7 @@ def test_entropy_is_that_of_transformers_attention_maps(reading, variant, tmp_pa
     report = analyze.run(settings_for(model), (), 320, 2, keep=0.9)
     with torch.no_grad():
         maps = reference(model)(
-            torch.tensor(Reader(Checkpoint.find(model)).passages(320, 2)), output_attentions=True
+            torch.tensor(Reader(Checkpoint.find(model)).split(320, 2)[1]), output_attentions=True
         ).attentions
     expected = torch.special.entr(torch.stack(maps)).sum(-1).mean((1, 3))
     np.testing.assert_allclose([layer["head_entropy"] for layer in report["layers"]], expected, atol=1e-4)
@@ -36,11 +36,12 @@ def test_entropy_is_that_of_transformers_attention_maps(reading, variant, tmp_pa
 
 
 def test_the_fitted_budgets_cost_in_the_engine_what_analyze_says(reading):
-    budgets = analyze.run(settings_for(reading("llama")), (), 512, 2, keep=0.5)["budgets"]
-    for each in budgets.values():
-        served = quality.run(
-            settings_for(reading("llama"), layer_budgets=each["tokens"]), None, (), 512, 1, 512, 0
-        )
+    model = reading("llama")
+    budgets = analyze.run(settings_for(model), (), 512, 2, keep=0.5)["budgets"].values()
+    reader = Reader(Checkpoint.find(model))
+    candidates = [settings_for(model, layer_budgets=each["tokens"]) for each in budgets]
+    reports = quality.compare(settings_for(model), candidates, reader, reader.split(512, 2)[1][:1])
+    for each, served in zip(budgets, reports, strict=True):
         assert served["kl"] == pytest.approx(each["kl"], rel=0.02)
         assert (
             served["candidate"]["cache_bytes"] / served["reference"]["cache_bytes"]
