@@ -1,14 +1,12 @@
-"""One online-softmax core, and the three kernels around it: paged, dense, and the merge of partial results.
+"""Paged attention, and the merge of its partial results.
 
-Decode, prefill, shared prefixes and absorbed MLA are the same kernel with different items and tiles. A tile's
-rows are (token, query head) pairs of one KV head, so each key is loaded once for all of them. Scores are
-in base 2, and everything that is summed is fp32.
+Decode, prefill, shared prefixes and absorbed MLA are one kernel with different items and tiles. A tile's rows
+are (token, query head) pairs of one KV head, so each key is loaded once for all of them.
 """
 
 # pyright: reportArgumentType=none, reportAttributeAccessIssue=none, reportCallIssue=none
 # pyright: reportAssignmentType=none, reportGeneralTypeIssues=none, reportOperatorIssue=none
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -18,14 +16,13 @@ from torch import Tensor
 
 from ...configs.layout import AttentionShape
 from . import plan
-from .blocks import INTERPRETED, Block, Pointer, Scalar, load_fields, load_rows, padded, store_rows
+from .blocks import INTERPRETED, Block, Pointer, Scalar, load_fields, padded, store_rows
+from .formats import PAGE, join_planes, load_planes, load_tile, locate, locate_first_token
 from .launches import AttentionTile
-from .pages import PAGE, PagedCache, join_planes, load_planes, load_tile, locate
+from .pages import PagedCache
+from .softmax import FLOOR, HIDDEN, LOG2_E, at_most, fold, score
 
 TOTAL, FIELDS, MERGE_FIELDS = map(tl.constexpr, (plan.TOTAL, plan.FIELDS, plan.MERGE_FIELDS))
-LOG2_E = tl.constexpr(math.log2(math.e))
-# Where a running maximum starts. It is finite so that a query that sees no key gives 0 and not NaN.
-FLOOR = tl.constexpr(-1e30)
 
 
 class Results(NamedTuple):
@@ -42,166 +39,190 @@ class Results(NamedTuple):
         )
 
 
-@triton.jit
-def _score(queries: Block, keys: Block, scores: Block) -> Block:
-    for plane in tl.static_range(len(keys)):
-        scores = tl.dot(queries[plane], tl.trans(keys[plane]), scores, input_precision="ieee")
-    return scores
+class Queries(NamedTuple):
+    """A tile of an item's queries, inside the kernel."""
+
+    planes: Block
+    latents: Block  # planes too
+    positions: Block  # [queries, 1]
+    first: Scalar  # the item's first position
+    last: Scalar  # and the last key that it reads
+    kv_head: Scalar
+    scale: Scalar
+    sink: Scalar
+    recent: Scalar
 
 
 @triton.jit
-def _fold(
-    top: Block, total: Block, sums: Block, scores: Block, scale: Scalar, values: Block, scales: Block
-) -> Block:
-    """Adds a tile of keys to each query's maximum, sum of weights and planes of weighted values."""
-    new_top = tl.maximum(top, tl.max(scores, 1) * scale)
-    decay = tl.exp2(top - new_top)
-    weights = tl.exp2(scores * scale - new_top[:, None])
-    total = total * decay + tl.sum(weights, 1)
-    if scales is not None:
-        weights *= scales[None, :]
-    weights = weights.to(values[0].dtype)
-    new_sums = ()
-    for plane in tl.static_range(len(values)):
-        new_sums += (tl.dot(weights, values[plane], sums[plane] * decay[:, None], input_precision="ieee"),)
-    return new_top, total, new_sums
-
-
-@triton.jit
-def _at_most(limits: Block, KEYS: tl.constexpr) -> Block:
-    """Whether each column is within its row's limit.
-
-    Only bits 1 and 2 of a score's column differ between threads. Apart from them, the columns are constants
-    and take no registers.
-    """
-    columns = tl.arange(0, KEYS)[None, :]
-    return (columns & ~6) <= limits - (columns & 6)
-
-
-@triton.jit
-def _first_key(
-    tile: Scalar, start: Scalar, sink_tiles: Scalar, gap: Scalar, KEYS: tl.constexpr, G: tl.constexpr
-) -> Scalar:
-    """Tiles are numbered from `start`, a window's as if they came right after the sink's."""
+def _visible(q: Block, first: Scalar, last: Block, KEYS: tl.constexpr, G: tl.constexpr) -> Block:
+    """Which of the keys from `first` on each query sees, up to its own `last`."""
+    seen = at_most(last - first, KEYS)
     if G.windowed:
-        tile += tl.where(tile < sink_tiles, 0, gap)
-    return start // PAGE * PAGE + tile * KEYS
+        seen &= at_most(q.sink - 1 - first, KEYS) | ~at_most(q.positions - q.recent - first, KEYS)
+    return seen
 
 
 @triton.jit
-def _load_pages(
-    table: Pointer, first: Scalar, stop: Scalar, sink: Scalar, oldest: Scalar, KEYS: tl.constexpr, G: tl.constexpr
-) -> Scalar:  # fmt: skip
-    """A tile's page ids. The last page stands in for those past it and those dropped, whose ids are anything."""
-    pages, last = (), (stop - 1) // PAGE
+def _find_tile(
+    q: Block, table: Pointer, start: Scalar, gap: Scalar, tile: Scalar, KEYS: tl.constexpr, G: tl.constexpr
+) -> Scalar:
+    """A tile's first key and its page ids. Tiles count from `start`, and skip `gap` of them after the sink."""
+    first = start // PAGE * PAGE + tile * KEYS
+    if G.windowed:
+        first += tl.where(first < q.sink, 0, gap) * KEYS
+    # The last page stands in for later and dropped ones, whose ids may be anything.
+    pages = ()
     for page in tl.static_range((KEYS + PAGE - 1) // PAGE):
-        index = tl.minimum(first // PAGE + page, last)
+        index = first // PAGE + page
+        is_held = index * PAGE <= q.last
         if G.windowed:
-            index = tl.where((index * PAGE < sink) | (index * PAGE + PAGE > oldest), index, last)
-        pages += (tl.load(table + index),)
-    return pages
+            is_held &= (index * PAGE < q.sink) | (index * PAGE + PAGE > q.first - q.recent + 1)
+        pages += (tl.load(table + tl.where(is_held, index, q.last // PAGE)),)
+    return first, pages
 
 
-@triton.jit(do_not_specialize=["table", "table_stride", "items", "sink", "recent"])
+@triton.jit
+def _fold_pages(
+    state: Block, q: Block, pool: Pointer, table: Pointer, start: Scalar, split: Scalar, splits: Scalar,
+    KEYS: tl.constexpr, G: tl.constexpr,
+) -> Block:  # fmt: skip
+    """One split of the keys from `start` on. With int4, only those before each query's page, and not token 0."""
+    lasts, all_see, stop = tl.minimum(q.positions, q.last), tl.minimum(q.first, q.last) + 1, q.last + 1
+    if G.bits == 4:
+        lasts, all_see = tl.minimum(q.positions // PAGE * PAGE - 1, q.last), q.first // PAGE * PAGE
+        stop = tl.maximum(q.last // PAGE * PAGE, all_see)
+    gap, oldest = 0, q.first - q.recent + 1
+    if G.windowed:
+        gap = tl.maximum(tl.minimum(oldest, stop) // KEYS - (q.sink + KEYS - 1) // KEYS, 0)
+    tiles = tl.maximum((stop - start + KEYS - 1) // KEYS - gap, 0)
+    begin, end = tiles * split // splits, tiles * (split + 1) // splits
+    # Page ids are fetched a tile ahead. Inside the pipeline they would use up one of its stages.
+    ahead = _find_tile(q, table, start, gap, begin, KEYS, G)
+    for tile in range(begin, end):
+        first, pages = ahead
+        ahead = _find_tile(q, table, start, gap, tile + 1, KEYS, G)
+        key = first + tl.arange(0, KEYS)
+        # Loads are masked as well as scores, since stale bytes may be NaN. Only tiles at an edge mask scores.
+        live, is_edge = key < stop, first + KEYS > all_see
+        if G.windowed:
+            live &= (key < q.sink) | (key >= oldest)
+            is_edge |= first <= q.last - q.recent
+        if G.bits == 4:
+            is_edge |= first == 0
+        keys, values, key_scales, value_scales = load_tile(
+            pool, pages, q.kv_head, first, live, G, q.planes[0].dtype
+        )
+        scores = score(q.planes, keys) * key_scales[None, :]
+        if G.latent:
+            scores += score(q.latents, values) * value_scales[None, :]
+        if is_edge:
+            seen = _visible(q, first, lasts, KEYS, G)
+            if G.bits == 4:
+                seen &= ~at_most(-first, KEYS)
+            scores = tl.where(seen, scores, HIDDEN)
+            if G.bits:
+                value_scales = tl.where(live, value_scales, 0)
+        state = fold(state, scores, q.scale, values, value_scales)
+    return state
+
+
+@triton.jit
+def _fold_exact(
+    state: Block, q: Block, keys: Pointer, values: Pointer, live: Block, seen: Block, G: tl.constexpr
+) -> Block:
+    DTYPE: tl.constexpr = q.planes[0].dtype
+    scores = tl.where(seen, score(q.planes, load_planes(keys, live, G.key_dim, G, DTYPE)), HIDDEN)
+    return fold(state, scores, q.scale, load_planes(values, live, G.value_dim, G, DTYPE), None)
+
+
+@triton.jit
+def _fold_exact_parts(
+    state: Block, q: Block, tail_pool: Pointer, tail_table: Pointer, first_pool: Pointer, first_table: Pointer,
+    G: tl.constexpr, TAIL: tl.constexpr, FIRST: tl.constexpr,
+) -> Block:  # fmt: skip
+    """What int4 keeps exact: token 0, and each query's own page."""
+    tokens = tl.arange(0, 16)
+    keys, values = locate_first_token(first_pool, tl.load(first_table) + tokens * 0, q.kv_head, FIRST)
+    seen = _visible(q, 0, tl.where(q.positions < PAGE, -1, 0), 16, G)
+    state = _fold_exact(state, q, keys, values, tokens == 0, seen, G)
+    for index in tl.range(q.first // PAGE, q.last // PAGE + 1, num_stages=1):
+        key = index * PAGE + tl.arange(0, PAGE)
+        key_rows, value_rows, _ = locate(tail_pool, tl.load(tail_table + index), q.kv_head, key, TAIL)
+        own = _visible(q, index * PAGE, tl.where(q.positions // PAGE == index, q.positions, -1), PAGE, G)
+        state = _fold_exact(state, q, key_rows, value_rows, key <= q.last, own, G)
+    return state
+
+
+@triton.jit
+def _rows(item: Pointer, first: Scalar, kv_head: Scalar, QUERIES: tl.constexpr, GROUP: tl.constexpr) -> Block:
+    """Each row's place among the item's tokens, and its query head.
+
+    A slot's sign is a zero that the compiler cannot see, so it keeps no row's address in a register for later.
+    """
+    row = first + (tl.load(item, volatile=True) >> 31) + tl.arange(0, QUERIES)
+    return row // GROUP, kv_head * GROUP + row % GROUP
+
+
+@triton.jit(
+    do_not_specialize=[
+        *("items", "sink", "recent", "table", "stride"),
+        *("tail_table", "tail_stride", "first_table", "first_stride"),
+    ]
+)
 def _paged_kernel(
-    q: Pointer, q_strides: Scalar, q_latent: Pointer, latent_strides: Scalar, out: Pointer, parts: Pointer,
-    part_lse: Pointer, pool: Pointer, table: Pointer, table_stride: Scalar, items: Pointer,
-    scale: Scalar, sink: Scalar, recent: Scalar,
-    G: tl.constexpr, WIDTH: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
+    q: Pointer, q_strides: Scalar, latent: Pointer, latent_strides: Scalar, items: Pointer,
+    out: Pointer, parts: Pointer, part_lse: Pointer, scale: Scalar, sink: Scalar, recent: Scalar,
+    pool: Pointer, table: Pointer, stride: Scalar, G: tl.constexpr,
+    tail_pool: Pointer, tail_table: Pointer, tail_stride: Scalar, TAIL: tl.constexpr,
+    first_pool: Pointer, first_table: Pointer, first_stride: Scalar, FIRST: tl.constexpr,
+    WIDTH: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
     """An item is one task for each KV head and tile of its queries. A program takes one task, or several."""
     GROUP: tl.constexpr = G.heads // G.kv_heads
+    TASKS: tl.constexpr = G.kv_heads * ((WIDTH * GROUP + QUERIES - 1) // QUERIES)
+    PLANES: tl.constexpr = G.planes
+    GIVEN: tl.constexpr = q.dtype.element_ty
     # A weight times a value's scale would underflow fp16.
-    DTYPE: tl.constexpr = (
-        tl.bfloat16 if G.format != "auto" and q.dtype.element_ty.is_fp16() else q.dtype.element_ty
-    )
-    PROGRAMS: tl.constexpr = G.kv_heads * ((WIDTH * GROUP + QUERIES - 1) // QUERIES)
+    DTYPE: tl.constexpr = tl.bfloat16 if G.bits and GIVEN.is_fp16() else GIVEN
+    tasks = tl.load(items + TOTAL) * TASKS
     # Hoisting addresses out of this loop would cost the inner one its registers.
-    for index in tl.range(
-        tl.program_id(0), tl.load(items + TOTAL) * PROGRAMS, tl.num_programs(0), disable_licm=True
-    ):
-        item = items + index // PROGRAMS * (FIELDS + WIDTH)
-        kv_head, first_row = index % G.kv_heads, index % PROGRAMS // G.kv_heads * QUERIES
+    for task in tl.range(tl.program_id(0), tasks, tl.num_programs(0), disable_licm=True):
+        item = items + task // TASKS * (FIELDS + WIDTH)
         slot, count, position, start, stop, split, splits, part = load_fields(item, TOTAL)
-        row = first_row + tl.arange(0, QUERIES)
-        place, head = row // GROUP, (kv_head * GROUP + row % GROUP).to(tl.int64)
-        asks = place < count
-        token = tl.load(item + FIELDS + place, mask=place < WIDTH, other=0).to(tl.int64)
-        queries = load_planes(q + token * q_strides[0] + head * q_strides[1], asks, G.key_dim, G, DTYPE)
-        latents = queries
+        kv_head, first_row = task % G.kv_heads, task % TASKS // G.kv_heads * QUERIES
+        place, head = _rows(item, first_row, kv_head, QUERIES, GROUP)
+        token, asks = tl.load(item + FIELDS + place, mask=place < count, other=0).to(tl.int64), place < count
+        head, slot = head.to(tl.int64), slot.to(tl.int64)
+        planes = load_planes(q + token * q_strides[0] + head * q_strides[1], asks, G.key_dim, G, DTYPE)
+        latents = planes
         if G.latent:
-            latents = load_planes(
-                q_latent + token * latent_strides[0] + head * latent_strides[1], asks, G.value_dim, G, DTYPE
-            )
+            rows = latent + token * latent_strides[0] + head * latent_strides[1]
+            latents = load_planes(rows, asks, G.value_dim, G, DTYPE)
+        positions = (position + place)[:, None]
+        queries = Queries(planes, latents, positions, position, stop - 1, kv_head, scale, sink, recent)
 
-        sink_tiles, gap, oldest = 0, 0, tl.maximum(position - recent + 1, 0)
-        if G.windowed:
-            sink_tiles = (sink + KEYS - 1) // KEYS
-            gap = tl.maximum(oldest // KEYS - sink_tiles, 0)
-        tiles = tl.where(first_row < count * GROUP, (stop - start + KEYS - 1) // KEYS - gap, 0)
-        begin, end = tiles * split // splits, tiles * (split + 1) // splits
+        sums = (tl.full([QUERIES, padded(G.value_dim // PLANES)], 0, tl.float32),) * PLANES
+        state = tl.full([QUERIES], FLOOR, tl.float32), tl.full([QUERIES], 0, tl.float32), sums
+        start = tl.where(first_row < count * GROUP, start, stop)  # a tile of no queries reads no keys
+        state = _fold_pages(state, queries, pool, table + slot * stride, start, split, splits, KEYS, G)
+        if G.bits == 4:  # noqa: SIM102 (only the outer test is a constant)
+            if (split == 0) & (position < stop):
+                tables = tail_table + slot * tail_stride, first_table + slot * first_stride
+                state = _fold_exact_parts(
+                    state, queries, tail_pool, tables[0], first_pool, tables[1], G, TAIL, FIRST
+                )
 
-        top, total = tl.full([QUERIES], FLOOR, tl.float32), tl.full([QUERIES], 0, tl.float32)
-        if G.format == "auto":
-            sums = (tl.full([QUERIES, padded(G.value_dim)], 0, tl.float32),)
-        else:
-            half = tl.full([QUERIES, padded(G.value_dim // 2)], 0, tl.float32)
-            sums = half, half
-        row_table = table + slot.to(tl.int64) * table_stride
-        # Page ids are fetched a tile ahead. Inside the pipeline they would use up one of its stages.
-        ahead = _load_pages(
-            row_table, _first_key(begin, start, sink_tiles, gap, KEYS, G), stop, sink, oldest, KEYS, G
-        )
-        for tile in range(begin, end):
-            first = _first_key(tile, start, sink_tiles, gap, KEYS, G)
-            key = first + tl.arange(0, KEYS)
-            pages = tl.full([KEYS], 0, tl.int32) + ahead[0]
-            for page in tl.static_range(1, len(ahead)):
-                pages = tl.where(tl.arange(0, KEYS) >= page * PAGE, ahead[page], pages)
-            ahead = _load_pages(
-                row_table, _first_key(tile + 1, start, sink_tiles, gap, KEYS, G), stop, sink, oldest, KEYS, G
-            )
-            # Loads are masked as well as scores, since stale bytes may be NaN.
-            live = key < stop
-            is_edge = first + KEYS > tl.minimum(stop, position + 1)
-            if G.windowed:
-                live &= (key < sink) | (key >= oldest)
-                is_edge |= first < position + count - recent
-            key_rows, value_rows, scales = locate(pool, pages, kv_head, key, G)
-            keys = load_tile(key_rows, live, G.key_dim, G, DTYPE)
-            values = load_tile(value_rows, live, G.value_dim, G, DTYPE)
-
-            scores = _score(queries, keys, tl.full([QUERIES, KEYS], 0, tl.float32))
-            if G.format == "auto":
-                value_scales = None
-                if G.latent:
-                    scores = _score(latents, values, scores)
-            else:
-                value_scales = tl.load(scales + PAGE)
-                scores *= tl.load(scales)[None, :]
-                if G.latent:
-                    scores += (
-                        _score(latents, values, tl.full([QUERIES, KEYS], 0, tl.float32))
-                        * value_scales[None, :]
-                    )
-            if is_edge:
-                own = (position + place)[:, None]
-                seen = _at_most(tl.minimum(own, stop - 1) - first, KEYS)
-                if G.windowed:
-                    seen &= _at_most(sink - 1 - first, KEYS) | ~_at_most(own - recent - first, KEYS)
-                scores = tl.where(seen, scores, -float("inf"))
-                if G.format != "auto":  # unmasked, their loads are four times as wide
-                    value_scales = tl.where(live, value_scales, 0)
-            top, total, sums = _fold(top, total, sums, scores, scale, values, value_scales)
-
+        top, total, sums = state
         total = tl.where(total == 0, 1, total)
         result = join_planes(sums) * (1 / total)[:, None]
+        place, head = _rows(item, first_row, kv_head, QUERIES, GROUP)
+        asks = place < count
         if part < 0:
-            token = tl.load(item + FIELDS + place, mask=asks, other=0).to(tl.int64)
-            store_rows(out + (token * G.heads + head) * G.value_dim, result, asks, G.value_dim)
+            vector = tl.load(item + FIELDS + place, mask=asks, other=0) * G.heads + head
+            store_rows(out + vector.to(tl.int64) * G.value_dim, result, asks, G.value_dim)
         else:
-            vector = (part + place * splits + split).to(tl.int64) * G.heads + head
-            store_rows(parts + vector * G.value_dim, result, asks, G.value_dim)
+            vector = (part + place * splits + split) * G.heads + head
+            store_rows(parts + vector.to(tl.int64) * G.value_dim, result, asks, G.value_dim)
             tl.store(part_lse + vector, top + tl.log2(total), mask=asks)
 
 
@@ -236,46 +257,6 @@ def _merge_kernel(
         store_rows(rows, sums / tl.maximum(total, 1)[:, None], head < G.heads, G.value_dim - first_column)
 
 
-@triton.jit
-def _load_split(rows: Pointer, live: Block, DIM: tl.constexpr) -> Block:
-    """192 columns are planes of 128 and 64, which saves a quarter of a padded dot."""
-    MOST: tl.constexpr = padded(DIM // 2 + 1)
-    planes = (load_rows(rows, live, DIM, MOST),)
-    if DIM > MOST:
-        planes += (load_rows(rows + MOST, live, DIM - MOST, padded(DIM - MOST)),)
-    return planes
-
-
-@triton.jit(do_not_specialize=["lse", "tokens", "key_count", "offset"])
-def _dense_kernel(
-    q: Pointer, k: Pointer, v: Pointer, out: Pointer, lse: Pointer, q_strides: Scalar, k_strides: Scalar,
-    v_strides: Scalar, out_strides: Scalar, lse_stride: Scalar, tokens: Scalar, key_count: Scalar, offset: Scalar,
-    scale: Scalar, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
-) -> None:  # fmt: skip
-    """The grid is (tiles of queries, heads). `out` and `lse` are the state that the softmax goes on from."""
-    first_token, head = (tl.num_programs(0) - 1 - tl.program_id(0)) * QUERIES, tl.program_id(1).to(tl.int64)
-    token = first_token + tl.arange(0, QUERIES)
-    asks = token < tokens
-    queries = _load_split(q + token.to(tl.int64) * q_strides[0] + head * q_strides[1], asks, KEY_DIM)
-    out += token.to(tl.int64) * out_strides[0] + head * out_strides[1]
-    lse += token * lse_stride + head
-    top = tl.maximum(tl.load(lse, mask=asks, other=0) * LOG2_E, FLOOR, propagate_nan=tl.PropagateNan.ALL)
-    total, sums = tl.full([QUERIES], 1, tl.float32), (load_rows(out, asks, VALUE_DIM, padded(VALUE_DIM)),)
-    stop = tl.minimum(key_count, tl.minimum(first_token + QUERIES, tokens) + offset)
-    for first in range(0, stop, KEYS):
-        key = first + tl.arange(0, KEYS)
-        keys = _load_split(k + key.to(tl.int64) * k_strides[0] + head * k_strides[1], key < stop, KEY_DIM)
-        value_rows = v + key.to(tl.int64) * v_strides[0] + head * v_strides[1]
-        values = (load_rows(value_rows, key < stop, VALUE_DIM, padded(VALUE_DIM)),)
-        scores = _score(queries, keys, tl.full([QUERIES, KEYS], 0, tl.float32))
-        if first + KEYS > tl.minimum(stop, first_token + offset + 1):
-            seen = _at_most(tl.minimum(token + offset, stop - 1)[:, None] - first, KEYS)
-            scores = tl.where(seen, scores, -float("inf"))
-        top, total, sums = _fold(top, total, sums, scores, scale, values, None)
-    store_rows(out, sums[0] * (1 / total)[:, None], asks, VALUE_DIM)
-    tl.store(lse, tl.where(top == FLOOR, -float("inf"), (top + tl.log2(total)) / LOG2_E), mask=asks)
-
-
 def attend_items(
     q: Tensor, q_latent: Tensor | None, results: Results, cache: PagedCache, items: Tensor, scale: float,
     tile: AttentionTile, programs: int | None = None,
@@ -285,8 +266,8 @@ def attend_items(
     queries = min(padded(rows), tile.queries)
     latent = q if q_latent is None else q_latent
     _paged_kernel[(programs or shape.kv_heads * -(-rows // queries) * len(items),)](
-        q, q.stride()[:2], latent, latent.stride()[:2], *results, cache.pool, cache.table, cache.table.stride(0),
-        items, scale * LOG2_E.value, *shape.retention, cache.geometry, width, queries, tile.keys,
+        q, q.stride()[:2], latent, latent.stride()[:2], items, *results, scale * LOG2_E.value, *shape.retention,
+        *cache.pages, *cache.tail, *cache.first_token, width, queries, tile.keys,
         num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
 
@@ -296,15 +277,4 @@ def merge(results: Results, cache: PagedCache, merges: Tensor) -> None:
     heads, parts = (1, 64) if len(results.out) <= 32 and not INTERPRETED else (8, 8)
     columns = min(128, padded(cache.shape.value_dim))
     grid = len(merges), -(-cache.shape.heads // heads), -(-cache.shape.value_dim // columns)
-    _merge_kernel[grid](*results, merges, cache.geometry, heads, parts, columns)
-
-
-def attend_dense(
-    q: Tensor, k: Tensor, v: Tensor, scale: float, offset: int, out: Tensor, lse: Tensor, tile: AttentionTile
-) -> None:
-    tokens, heads, key_dim = q.shape
-    _dense_kernel[-(-tokens // tile.queries), heads](
-        q, k, v, out, lse, *(x.stride()[:2] for x in (q, k, v, out)), lse.stride(0), tokens, len(k), offset,
-        scale * LOG2_E.value, key_dim, v.shape[-1], tile.queries, tile.keys,
-        num_warps=tile.warps, num_stages=tile.stages,
-    )  # fmt: skip
+    _merge_kernel[grid](*results, merges, cache.pages.geometry, heads, parts, columns)

@@ -9,13 +9,13 @@ from torch import Tensor
 from ...configs.errors import OctavoError
 from ...configs.layout import AttentionShape, CacheLayout, LayerSlice
 from ...configs.routing import Routing
-from ..backend import Batch, Draws, Matrix, Rope, Rows
-from . import attention, matmul, pages, router, rowwise, sampling
+from ..backend import Batch, Draws, ExactParts, Matrix, Region, Rope, Rows
+from . import attention, dense, matmul, pages, router, rowwise, sampling
 from .blocks import INTERPRETED, power_of_two
 from .launches import Entries, Launches, find_gpu
 from .matmul import Weight
 from .pages import PagedCache
-from .plan import FIELDS, Shares, divide_step
+from .plan import FIELDS, Shares, divide_step, list_seals
 
 # A group costs a launch and a merge, some 20 microseconds, in which a GPU reads about half this many tokens.
 MIN_SHARED_READS = 64 if INTERPRETED else 32768
@@ -36,9 +36,7 @@ class TritonBackend:
         self._kinds: dict[str, list[AttentionShape]] = {}
         for shape in dict.fromkeys(layer.shape for layer in layout.layers):
             self._kinds.setdefault(_kind(shape), []).append(shape)
-        self._tile = functools.cache(
-            functools.partial(self.launches.attention, eight_bit=self._format != "auto")
-        )
+        self._tile = functools.cache(functools.partial(self.launches.attention, cache_format=layout.format))
         self._shares = functools.cache(self._find_shares)
         # When one token's heads fill a tile, a group has no loads to share.
         self._groups_pay = "full" in self._kinds and self._shares("full", None).width > 1
@@ -83,11 +81,13 @@ class TritonBackend:
         outputs = matmul.matmul(inner, down, tile, x.dtype, assignment, pair_weights=weights)
         return outputs.view(tokens, top_k, -1).sum(1)
 
-    def open_cache(self, layer: LayerSlice, arena: Tensor, page_table: Tensor) -> PagedCache:
-        return pages.open_cache(layer, arena, page_table, self._format, self._dtype)
+    def open_cache(
+        self, layer: LayerSlice, arena: Tensor, page_table: Tensor, exact: ExactParts | None = None
+    ) -> PagedCache:
+        return pages.open_cache(Region(layer, arena, page_table), exact, self._format, self._dtype)
 
     def plan(self, rows: Rows) -> dict[str, np.ndarray]:
-        work = {}
+        work = {"seals": list_seals(rows)} if self._format == "int4" else {}
         for kind in self._kinds:
             narrow = self._shares(kind, rows.bucket.width if rows.bucket else 0)
             arrays = divide_step(rows, narrow, self._shares(kind, None), kind == "full" and self._groups_pay)
@@ -112,15 +112,20 @@ class TritonBackend:
                 programs = self.launches.gpu.multiprocessors if name == "groups" else None
                 attention.attend_items(q, q_latent, results, cache, items, scale, tile, programs)
         attention.merge(results, cache, merges)
-        return results.out
+        return results.out if cache.rotation is None else results.out @ cache.rotation
 
     def read_kv(self, cache: PagedCache, slot: int, start: int, end: int) -> tuple[Tensor, Tensor]:
-        return pages.read_kv(cache, slot, start, end, self._dtype)
+        k, v = (
+            torch.empty(end - start, cache.shape.kv_heads, dim, dtype=self._dtype, device=self._device)
+            for dim in (cache.shape.key_dim, cache.shape.value_dim)
+        )
+        pages.read_kv(cache, slot, start, end, k, v)
+        return k, v
 
     def attend_dense(
         self, q: Tensor, k: Tensor, v: Tensor, scale: float, offset: int, out: Tensor, lse: Tensor
     ) -> None:
-        attention.attend_dense(q, k, v, scale, offset, out, lse, self.launches.dense_attention())
+        dense.attend_dense(q, k, v, scale, offset, out, lse, self.launches.dense_attention())
 
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:
         return sampling.sample(logits, draws)

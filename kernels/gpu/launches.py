@@ -12,6 +12,7 @@ from ...configs.layout import AttentionShape
 from .blocks import INTERPRETED, padded
 
 TABLE = Path(__file__).with_name("launches.json")
+SUFFIXES = {"auto": "", "int8": "_8bit", "fp8": "_8bit", "int4": "_4bit"}
 Entries = dict[str, dict[str, int]]
 
 
@@ -59,9 +60,9 @@ class Launches:
         self.gpu, self._is_fp32 = gpu, dtype == torch.float32 and not INTERPRETED
         self.entries: Entries = entries or json.loads(TABLE.read_bytes())[gpu.generation]
 
-    def attention(self, shape: AttentionShape, eight_bit: bool, width: int | None = None) -> AttentionTile:
+    def attention(self, shape: AttentionShape, cache_format: str, width: int | None = None) -> AttentionTile:
         """For items of `width` tokens. By default, the tile with the most queries."""
-        name = "latent_" * shape.latent + "{}" + "_8bit" * eight_bit
+        name = "latent_" * shape.latent + "{}" + SUFFIXES[cache_format]
         scale = max(1, padded(shape.value_dim) // (512 if shape.latent else 128))
         narrow, wide = (self._fit(name.format(kind), scale) for kind in ("decode", "prefill"))
         return narrow if width and width * shape.heads // shape.kv_heads <= narrow.queries else wide
@@ -82,7 +83,7 @@ class Launches:
         return tile._replace(queries=max(16, tile.queries // scale), keys=max(16, tile.keys // scale))
 
     def _entry(self, name: str) -> dict[str, int]:
-        return self.entries.get(name) or self.entries[name.removesuffix("_8bit")]
+        return self.entries.get(name) or self.entries[name.rpartition("_")[0]]
 
 
 def write_table(table: dict[str, Entries], path: Path) -> None:

@@ -51,7 +51,7 @@ def _matmul_kernel(
     x: Pointer, x_stride: Scalar, values: Pointer, scales: Pointer, bias: Pointer, out: Pointer, tiles: Pointer,
     order: Pointer, pair_weights: Pointer, count: Scalar,
     INPUTS: tl.constexpr, STRIDE: tl.constexpr, OUTPUTS: tl.constexpr, BLOCKS: tl.constexpr, GATED: tl.constexpr,
-    PICKS: tl.constexpr, CHANNELS: tl.constexpr, TOKENS: tl.constexpr, DEPTH: tl.constexpr,
+    PICKS: tl.constexpr, CHANNELS: tl.constexpr, TOKENS: tl.constexpr, DEPTH: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     """The grid is (tiles in a band, blocks of channels, bands). A band's tiles share weights through L2.
 
@@ -83,7 +83,8 @@ def _matmul_kernel(
         scales += expert.to(tl.int64) * BLOCKS * OUTPUTS + channel
 
     sums = tl.full([CHANNELS, TOKENS], 0, tl.float32)
-    for step in range((INPUTS + DEPTH - 1) // DEPTH):
+    # Naming the stages here also prefetches the scales, which feed no dot.
+    for step in tl.range((INPUTS + DEPTH - 1) // DEPTH, num_stages=STAGES):
         left = DEPTH if INPUTS % DEPTH == 0 else INPUTS - step * DEPTH
         if BLOCKS:
             HALF: tl.constexpr = DEPTH // 2
@@ -92,7 +93,7 @@ def _matmul_kernel(
             for byte in tl.static_range(2):
                 inputs = load_rows(x + step * DEPTH + byte * HALF, live, left - byte * HALF, HALF)
                 block = tl.dot(
-                    widen(words, byte, True, inputs.dtype), tl.trans(inputs), block, input_precision="ieee"
+                    widen(words, byte, 8, True, inputs.dtype), tl.trans(inputs), block, input_precision="ieee"
                 )
             sums = block if BLOCKS == 1 else sums + block * tl.load(scales + step * OUTPUTS)[:, None]
         else:
@@ -127,7 +128,7 @@ def matmul(
     blocks, depth = (0, tile.depth) if weight.scales is None else (weight.scales.shape[-2], FP8_BLOCK)
     _matmul_kernel[band, -(-outputs // tile.channels), -(-tile_count // band)](
         x, x.stride(0), weight.values, weight.scales, weight.bias, out, tiles, order, pair_weights, count,
-        x.shape[1], stride, outputs, blocks, weight.gated, picks, tile.channels, tile.tokens, depth,
-        num_warps=tile.warps, num_stages=tile.stages,
+        x.shape[1], stride, outputs, blocks, weight.gated, picks, tile.channels, tile.tokens, depth, tile.stages,
+        num_warps=tile.warps,
     )  # fmt: skip
     return out

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...configs.retention import PAGE_TOKENS
 from ..backend import SHORT_ROW, Rows
 
 # An item's columns. Its query tokens follow them. TOTAL is the number of items before the padding.
@@ -82,6 +83,14 @@ def divide_step(rows: Rows, narrow: Shares, wide: Shares, share_prefixes: bool) 
         work["groups"] = _pad(wide_items, bucket.rows + tokens // wide.width + wide.items)
     # Splitting adds at most `items` items to a launch.
     return work | _room_for(2 * tokens + narrow.items * narrow.width + wide.items * wide.width)
+
+
+def list_seals(rows: Rows) -> np.ndarray:
+    """(slot, tokens up to its end) for each page that the step fills. Never empty, as the merges are not."""
+    before = (rows.lengths - rows.counts) // PAGE_TOKENS
+    filled = rows.lengths // PAGE_TOKENS - before
+    seals = np.stack([rows.slots.repeat(filled), _ranges(before + 1, filled) * PAGE_TOKENS], 1)
+    return _pad(seals, rows.bucket.rows if rows.bucket else max(1, len(seals)))
 
 
 def _room_for(parts: int) -> dict[str, np.ndarray]:

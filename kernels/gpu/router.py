@@ -22,6 +22,7 @@ def _route_kernel(
     R: tl.constexpr, TOKENS: tl.constexpr,
 ) -> None:  # fmt: skip
     SIZE: tl.constexpr = R.experts // R.groups
+    PICKS: tl.constexpr = R.top_k
     GROUPS: tl.constexpr = power_of_two(R.groups)
     PLACES: tl.constexpr = power_of_two(SIZE)
     token = tl.minimum(tl.program_id(0) * TOKENS + tl.arange(0, TOKENS), tokens - 1)[:, None]
@@ -51,13 +52,13 @@ def _route_kernel(
         merit = tl.where(is_open, grouped, -float("inf")).reshape(TOKENS, GROUPS * PLACES)
 
     rank = tl.full([TOKENS, GROUPS * PLACES], -1, tl.int32)
-    for pick in tl.static_range(R.top_k):
+    for pick in tl.static_range(PICKS):
         taken = column == tl.argmax(merit, 1)[:, None]
         rank, merit = tl.where(taken, pick, rank), tl.where(taken, -float("inf"), merit)
     if R.renormalize:
         scores /= tl.sum(tl.where(rank >= 0, scores, 0), 1, keep_dims=True) + 1e-20
-    tl.store(picks + token * R.top_k + rank, expert, mask=rank >= 0)
-    tl.store(weights + token * R.top_k + rank, scores * R.scale, mask=rank >= 0)
+    tl.store(picks + token * PICKS + rank, expert, mask=rank >= 0)
+    tl.store(weights + token * PICKS + rank, scores * R.scale, mask=rank >= 0)
 
 
 @triton.jit(do_not_specialize=["pairs", "tile_count", "tile_tokens"])

@@ -44,13 +44,21 @@ class Launch:
         return int(re.search(r"STACK:(\d+)", _dump(self.kernel, "-res-usage"))[1])
 
     @property
+    def machine_code(self):
+        return {"registers": self.registers, "spilled_bytes": self.spilled_bytes, "loop": self.loop}
+
+    @property
     def loop(self):
-        """How often each instruction stands in the innermost loop that holds a matrix multiplication."""
+        """How often each instruction stands in the innermost loop that multiplies and loads ahead.
+
+        A short loop may have been unrolled, and then this counts the whole kernel.
+        """
         pattern = r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]*)([^;]*);"
         code = [(int(at, 16), op, rest) for at, op, rest in re.findall(pattern, _dump(self.kernel, "-sass"))]
         jumps = [(int(rest.split("0x")[-1], 16), at) for at, op, rest in code if op == "BRA"]
         loops = [[op for at, op, _ in code if start <= at <= end] for start, end in jumps if start < end]
-        return collections.Counter(min((ops for ops in loops if any("MMA" in op for op in ops)), key=len))
+        main = (ops for ops in loops if all(any(kind in op for op in ops) for kind in ("MMA", "LDGSTS")))
+        return collections.Counter(min(main, key=len, default=[op for _, op, _ in code]))
 
 
 @functools.cache
