@@ -151,7 +151,7 @@ def bench_serve(
     tokenizer: Annotated[
         str | None, Option(help="A hub name or folder, if a server has no /tokenize.")
     ] = None,
-    api_key: Annotated[str | None, Option(envvar="OCTAVO_API_KEY", help="Sent to every URL.")] = None,
+    api_key: Annotated[str | None, Option(envvar="OCTAVO_BENCH_KEY", help="Sent to every URL.")] = None,
     texts: Texts = None,
     seed: Annotated[int, Option(min=0, help="Picks the text, the lengths and the sampling noise.")] = 0,
     repeat: Annotated[int, Option(min=1, help="Run this many times and report the median run.")] = 1,

@@ -93,3 +93,19 @@ def test_passages_start_with_bos_and_a_repeated_file_adds_none(reading, tmp_path
     tokenizer.save(str(folder / "tokenizer.json"))
     (text := tmp_path / "text.txt").write_text("abcdefg")
     assert Reader(Checkpoint.find(str(folder)), [text, text]).passages(4, 9) == [[1, *b"abc"], [1, *b"def"]]
+
+
+def test_int8_mla_strays_little_on_a_random_model(reading, tmp_path):
+    published = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
+    dense = {"num_hidden_layers": 4, "first_k_dense_replace": 4, "hidden_size": 256}
+    model = tiny_checkpoint(tmp_path, "deepseek_v2", **published, **dense)
+    shutil.copy(f"{reading('llama')}/tokenizer.json", model)
+    exact, reader = EngineSettings(model=model, dtype="float32"), Reader(Checkpoint.find(model))
+    changes = [{"kv_cache_dtype": "int8"}, {"kv_cache_dtype": "fp8"}, {"dtype": "bfloat16"}]
+    reports = quality.compare(
+        exact, [exact.model_copy(update=each) for each in changes], reader, reader.passages(512, 2)
+    )
+    # A random model magnifies any rounding, so bf16's is the yardstick.
+    int8, fp8, bf16 = (report["kl"] for report in reports)
+    print(f"KL: int8 {int8:.2g}, fp8 {fp8:.2g}, bf16 {bf16:.2g}")
+    assert 0 < int8 < min(fp8 / 4, 3 * bf16)
