@@ -1,5 +1,6 @@
 """Writes output constraints as llguidance's Lark grammars. The engine compiles them."""
 
+import functools
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -12,9 +13,11 @@ MAX_GRAMMAR_CHARACTERS = 256 << 10
 LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
-def json_rule(schema: Mapping[str, Any]) -> str:
+def json_rule(schema: Mapping[str, Any], strict: bool = True) -> str:
+    """Unless `strict`, keywords that llguidance cannot enforce are passed over."""
+    options = LAYOUT | {"lenient": not strict, "coerce_one_of": not strict}
     try:
-        return "%json " + json.dumps({"x-guidance": LAYOUT, **schema}, allow_nan=False)
+        return "%json " + json.dumps({"x-guidance": options, **schema}, allow_nan=False)
     except ValueError:
         raise RequestError("A JSON schema has a number that is not finite.") from None
 
@@ -50,4 +53,10 @@ def grammar(rules: Mapping[str, str]) -> str:
     text = "".join(f"{name}: {rule}\n" for name, rule in rules.items())
     if len(text) > MAX_GRAMMAR_CHARACTERS:
         raise RequestError(f"The schemas and constraints exceed {MAX_GRAMMAR_CHARACTERS} characters.")
+    return _one_copy(text)
+
+
+@functools.lru_cache(8)
+def _one_copy(text: str) -> str:
+    """A request's many prompts then share one string, in memory and on the pipe."""
     return text

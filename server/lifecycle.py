@@ -21,7 +21,7 @@ from ..configs.server import ServerSettings
 from ..engine.messages import EngineInfo
 from ..engine.process import EngineProcess
 from .dispatcher import Dispatcher
-from .guard import Guard, is_loopback
+from .guard import Connection, Guard, is_loopback
 from .prompts import Prompter
 from .routes import Api
 
@@ -63,7 +63,7 @@ class Lifecycle:
         self._server = _Server(
             uvicorn.Config(
                 app,
-                http="httptools",
+                http=Connection,
                 ws="none",
                 lifespan="off",
                 log_level="error",

@@ -1,6 +1,7 @@
 """Writes deltas as OpenAI-style responses and stream events."""
 
 import asyncio
+import functools
 import secrets
 import time
 from collections.abc import Iterable
@@ -8,13 +9,15 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from ..configs.errors import OctavoError
+from ..configs.errors import OctavoError, RequestError
 from .generation import Delta, Generation, Scored, scored
 from .prompts import Job
 from .protocol import ChatRequest, GenerationRequest
 from .tokenizer import Tokenizer, utf8_decoder
 
 LOGPROB_FLOOR = -9999.0
+INLINE_TOKENS = 256
+MAX_ECHOED = 1 << 22
 ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
@@ -37,6 +40,7 @@ class Writer:
         self._request, self._tokenizer = request, tokenizer
         self._chat = isinstance(request, ChatRequest)
         self._choice = self._chat_choice if self._chat else self._text_choice
+        self._every_token = request.logprobs is not None or request.return_token_ids
         self._echoed: dict[int, int] = {}  # characters, by choice
         kind = "chat.completion" + ".chunk" * request.stream if self._chat else "text_completion"
         id = f"{'chatcmpl' if self._chat else 'cmpl'}-{request_id}"
@@ -45,13 +49,21 @@ class Writer:
         self._event_head = b"data: " + self._head
         self._event_tail = b'],"usage":null}\n\n' if request.stream_options.include_usage else b"]}\n\n"
 
-    async def whole(self, generation: Generation) -> bytes:
-        choices = []
-        for delta in await generation.read():
-            choices.append(encode(self._choice(delta)))
-            if delta.logprobs or delta.choice.prompt.logprobs:
-                await asyncio.sleep(0)  # there may be megabytes of these, and other streams should not wait
-        return b'%s%s],"usage":%s}' % (self._head, b",".join(choices), _usage(generation))
+    async def next(self, generation: Generation) -> bytes:
+        """The next events, or the whole body. Logprobs can run to megabytes, which a thread then writes."""
+        deltas = await generation.read()
+        write = self._stream_events if self._request.stream else functools.partial(self._body, generation)
+        if self._every_token or self._request.echo:
+            tokens = sum(len(delta.ids) + delta.first * self._repeats(delta.choice.job) for delta in deltas)
+            if tokens > INLINE_TOKENS:
+                return await asyncio.to_thread(write, deltas)
+        return write(deltas)
+
+    def check_size(self, jobs: list[Job]) -> None:
+        """Prompts are repeated for each choice and alternative, so a small request can ask for gigabytes."""
+        request = self._request
+        if sum(map(self._repeats, jobs)) * request.n * (1 + (request.prompt_logprobs or 0)) > MAX_ECHOED:
+            raise RequestError(f"The response would repeat prompt tokens more than {MAX_ECHOED} times.", "n")
 
     def opening(self) -> bytes:
         """The OpenAI SDK needs every choice's role, in order, before any content."""
@@ -61,18 +73,26 @@ class Writer:
         )
         return self._events(role | {"logprobs": None, "finish_reason": None} for role in roles if self._chat)
 
-    def events(self, deltas: list[Delta]) -> bytes:
-        request = self._request
-        every_token = request.logprobs is not None or request.return_token_ids
-        return self._events(
-            self._choice(delta)
-            for delta in deltas
-            if any(delta.parts) or delta.finish_reason or every_token or (delta.first and request.echo)
-        )
-
     def closing(self, generation: Generation) -> bytes:
         usage = b'%s],"usage":%s}\n\n' % (self._event_head, _usage(generation))
         return usage * self._request.stream_options.include_usage + b"data: [DONE]\n\n"
+
+    def _repeats(self, job: Job) -> int:
+        return len(job.ids) if self._request.echo or self._request.return_token_ids else 0
+
+    def _body(self, generation: Generation, deltas: list[Delta]) -> bytes:
+        choices = b",".join(encode(self._choice(delta)) for delta in deltas)
+        return b'%s%s],"usage":%s}' % (self._head, choices, _usage(generation))
+
+    def _stream_events(self, deltas: list[Delta]) -> bytes:
+        return self._events(
+            self._choice(delta)
+            for delta in deltas
+            if any(delta.parts)
+            or delta.finish_reason
+            or self._every_token
+            or (delta.first and self._request.echo)
+        )
 
     def _events(self, choices: Iterable[dict[str, Any]]) -> bytes:
         return b"".join([self._event_head + encode(choice) + self._event_tail for choice in choices])

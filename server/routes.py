@@ -214,6 +214,7 @@ class Api:
         body, jobs = await self._read(request, prepare)
         self._check_room(len(jobs) * body.n)
         writer = Writer(body, self._prompter.tokenizer, self._name, request.state.id)
+        writer.check_size(jobs)
         return _Generated(self._dispatcher, jobs, body.stream, arrival, writer)
 
     def _openapi(self) -> dict[str, Any]:
@@ -247,7 +248,7 @@ class _Generated(Response):
                 if self._stream:
                     await self._send_events(generation, send)
                 else:
-                    body = await self._writer.whole(generation)
+                    body = await self._writer.next(generation)
                     await Response(body, media_type="application/json")(scope, receive, send)
             finally:
                 watch.cancel()
@@ -259,13 +260,13 @@ class _Generated(Response):
 
     async def _send_events(self, generation: Generation, send: Send) -> None:
         writer = self._writer
-        events = writer.opening() + writer.events(await generation.read())
+        events = writer.opening() + await writer.next(generation)
         await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
         try:
             while not generation.done:
                 if events:
                     await send({"type": "http.response.body", "body": events, "more_body": True})
-                events = writer.events(await generation.read())
+                events = await writer.next(generation)
             events += writer.closing(generation)
         except OctavoError as error:
             events = b"data: %s\n\ndata: [DONE]\n\n" % error_body(error)[1]

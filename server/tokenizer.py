@@ -25,7 +25,10 @@ class Tokenizer:
 
     def __init__(self, checkpoint: Checkpoint, synthetic: bool = False) -> None:
         config = checkpoint.read_json("config.json")
-        self.pretrained = _load(checkpoint, config.get("vocab_size", 0) if synthetic else None)
+        size = (
+            config["vocab_size"] if isinstance(config.get("vocab_size"), int) else 0
+        )  # the engine checks it
+        self.pretrained = _load(checkpoint, size if synthetic else None)
         self._backend = self.pretrained.backend_tokenizer
         self._backend.no_truncation()  # tokenizer.json may ask for both
         self._backend.no_padding()

@@ -46,7 +46,7 @@ class ToolFormat:
                 name = found[1] if head.groups else value["name"]
                 arguments = value if head.groups else value.get("arguments", value.get("parameters", {}))
                 if not isinstance(arguments, str):
-                    arguments = json.dumps(arguments, ensure_ascii=False)
+                    arguments = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
                 (name + arguments).encode()  # refuses a name that is no string, and half a surrogate pair
             except (ValueError, KeyError, TypeError, RecursionError):
                 break
@@ -62,7 +62,9 @@ class ToolFormat:
         rules, options = {}, []
         for index, function in enumerate(functions):
             schema = function.get("parameters") or {"additionalProperties": False}
-            rules[f"arguments{index}"] = json_rule({"type": "object", **schema})
+            rules[f"arguments{index}"] = json_rule(
+                {"type": "object", **schema}, strict=bool(function.get("strict"))
+            )
             opening = spell(before.replace("NAME", function["name"]), added)
             options.append(f"{opening} arguments{index} {spell(after, added)}")
         more = f"({spell(self.separator, added)} call)*" if parallel else ""

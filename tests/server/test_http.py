@@ -109,6 +109,7 @@ BAD_COMPLETIONS = [
     ),
     ({"prompt": [[1]] * 1025}, "prompt"),
     ({"prompt": ["a"] * 9, "n": 128}, "1024"),
+    ({"prompt": "a" * 2000, "n": 128, "echo": True, "logprobs": 20}, "repeat prompt tokens"),
     ({"logprobs": 21}, "logprobs"),
     ({"suffix": "s"}, "suffix"),
 ]
@@ -154,6 +155,20 @@ def test_bad_bodies(server, body):
 
 def test_a_body_saved_with_a_bom(server):
     assert server.fetch(COMPLETIONS, b'\xef\xbb\xbf{"prompt": "a"}\r\n').status == 200
+
+
+def test_an_offer_of_http2_keeps_its_body(keyless):
+    headers = {
+        "Connection": "Upgrade, HTTP2-Settings",
+        "Upgrade": "h2c",
+        "HTTP2-Settings": "AAEAAEAAAAIAAAAB",
+    }
+    assert keyless.fetch(COMPLETIONS, {"prompt": "a"}, headers).status == 200
+
+
+def test_endless_headers_are_cut_off(server):
+    with socket.create_connection(("127.0.0.1", server.port)) as connection, pytest.raises(ConnectionError):
+        connection.sendall(b"GET /health HTTP/1.1\r\nx: " + b"a" * (64 << 20))
 
 
 def test_unknown_routes_and_methods(server):

@@ -121,6 +121,11 @@ def test_echo_scores_the_prompt_for_every_choice(client):
     assert (whole.text, whole.finish_reason, whole.logprobs.tokens) == ("ab", "length", ["a", "b"])
 
 
+def test_a_long_echo(client):
+    whole, _ = complete(client, "x", "ab" * 500, echo=True, logprobs=0)
+    assert whole.logprobs.token_logprobs == [None, *[-98, -97] * 499, -98, -120, -300]
+
+
 def test_an_end_token_is_still_scored(client):
     whole, _ = complete(client, "", "ab", echo=True, logprobs=1, max_tokens=1)
     assert (whole.text, whole.logprobs.token_logprobs) == ("ab", [None, -98, -300])

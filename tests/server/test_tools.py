@@ -197,6 +197,17 @@ def test_forced_calls_follow_the_format(tmp_path, name, as_tokens):
             assert accepts(made, tmp_path, one, tools=TOOLS, tool_choice=choice) == allowed
 
 
+def test_only_a_strict_tool_needs_every_keyword_enforced(tmp_path):
+    made = prompter(tmp_path, PLAIN, None)
+    function = {"name": "f", "parameters": {"properties": {"a": {"type": "array", "uniqueItems": True}}}}
+    text = FORMATS["hermes"].write([("f", '{"a": [1]}')])
+    assert accepts(made, tmp_path, text, tools=[{"function": function}], tool_choice="required")
+    with pytest.raises(RequestError, match="uniqueItems"):
+        accepts(
+            made, tmp_path, text, tools=[{"function": function | {"strict": True}}], tool_choice="required"
+        )
+
+
 @pytest.mark.parametrize("markers", [[], ["</think>"]])
 def test_a_constraint_starts_after_the_thought(tmp_path, markers):
     made = prompter(tmp_path, R1, markers + DEEPSEEK)

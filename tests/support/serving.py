@@ -5,6 +5,7 @@ import http.client
 import json
 import os
 import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -147,3 +148,18 @@ def sentencepiece_checkpoint(folder, template, markers=()):
     Path(folder, "tokenizer_config.json").write_text(json.dumps(settings))
     tokenizer.no_truncation()
     return tokenizer
+
+
+@contextlib.contextmanager
+def chromium(**options):
+    """A page in a headless browser that reaches for nothing by itself."""
+    from playwright.sync_api import sync_playwright
+
+    flags = "gpu", "quic", "background-networking", "component-update", "sync"
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(
+            executable_path=shutil.which("chromium"),
+            args=["--no-first-run", *(f"--disable-{flag}" for flag in flags)],
+        )
+        yield browser.new_page(**options)
+        browser.close()
