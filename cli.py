@@ -26,6 +26,7 @@ COMMANDS = {
     "analyze": ("tools.commands:analyze", "Find the layers that can spare cache."),
     "convert": ("tools.commands:convert", "Write a checkpoint with fewer KV heads."),
     "bench serve": ("tools.commands:bench_serve", "Load any OpenAI-compatible servers, side by side."),
+    "bench kernels": ("tools.commands:bench_kernels", "Time the GPU kernels, or tune their tiles."),
 }
 GROUPS = {"bench": "Measure a server or the kernels."}
 

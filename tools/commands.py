@@ -1,6 +1,7 @@
 """The tools' command lines. Each command imports its tool when it runs, so that `octavo` starts quickly."""
 
 import json
+import os
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -188,3 +189,20 @@ def bench_serve(
     show(report, as_json, tool.render(report))
     if chart:
         tool.draw(report, chart)
+
+
+def bench_kernels(
+    tune: Annotated[bool, Option("--tune", help="Search for better tiles, and write the launch table.")] = False,
+    rehearse: Annotated[bool, Option("--rehearse", help="Run tiny sizes on the CPU, and write nothing.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Time each GPU kernel against the measured copy and matmul ceilings, torch, and FlashInfer if installed."""
+    if rehearse:
+        os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
+    from . import bench_kernels as tool
+    from .output import show
+
+    report = tool.run(tune, rehearse)
+    show(report, as_json, tool.render(report))
+    if tune and not rehearse:
+        tool.save(report)

@@ -28,7 +28,7 @@ class TritonBackend:
     def __init__(
         self, device: torch.device, dtype: torch.dtype, layout: CacheLayout, entries: Entries | None = None
     ) -> None:
-        self._device, self._dtype, self._format = device, dtype, layout.format
+        self._device, self._dtype, self._layout = device, dtype, layout
         self.launches = Launches(find_gpu(), dtype, entries)
         if layout.format == "fp8":
             self._require_fp8("--kv-cache-dtype fp8", "Use int8, which is also more accurate.")
@@ -84,10 +84,10 @@ class TritonBackend:
     def open_cache(
         self, layer: LayerSlice, arena: Tensor, page_table: Tensor, exact: ExactParts | None = None
     ) -> PagedCache:
-        return pages.open_cache(Region(layer, arena, page_table), exact, self._format, self._dtype)
+        return pages.open_cache(Region(layer, arena, page_table), exact, self._layout.format, self._dtype)
 
     def plan(self, rows: Rows) -> dict[str, np.ndarray]:
-        work = {"seals": list_seals(rows)} if self._format == "int4" else {}
+        work = {"seals": list_seals(rows)} if self._layout.format == "int4" else {}
         for kind in self._kinds:
             narrow = self._shares(kind, rows.bucket.width if rows.bucket else 0)
             arrays = divide_step(rows, narrow, self._shares(kind, None), kind == "full" and self._groups_pay)

@@ -102,10 +102,11 @@ def load_tile(
         WORDS: tl.constexpr = G.key_dim // 4
         columns, differences, keys = tl.arange(0, padded(WORDS)), keys, ()
         for plane in tl.static_range(4):
+            means = tl.full(differences[plane].shape, 0, DTYPE)
             for page in tl.static_range(len(pages)):
                 pointers = locate_mean(pool, pages[page], head, G) + plane * WORDS + columns
-                mean = tl.load(pointers, mask=columns < WORDS, other=0).to(DTYPE)[None, :]
-                means = mean if page == 0 else tl.where(page_of[:, None] == page, mean, means)  # noqa: F821
+                mean = tl.load(pointers, mask=columns < WORDS, other=0).to(DTYPE)
+                means = tl.where(page_of[:, None] >= page, mean[None, :], means)
             keys += (differences[plane] * key_scales.to(DTYPE)[:, None] + means,)
         key_scales = tl.full([KEYS], 1, tl.float32)
     return keys, values, key_scales, value_scales
@@ -125,8 +126,8 @@ def load_planes(rows: Pointer, live: Block, DIM: tl.constexpr, G: tl.constexpr, 
         even, odd = _halve(whole)
         planes = even, odd
     if G.planes == 4:
-        first, third = _halve(even)
-        second, fourth = _halve(odd)
+        first, third = _halve(planes[0])
+        second, fourth = _halve(planes[1])
         planes = first, second, third, fourth
     return planes
 
