@@ -11,7 +11,7 @@ OLD_TRITON := $(VENV)/triton-3.6
 # gpu-check installs nothing: it takes the Python it is given, or else the venv's if there is one.
 CHECK_PYTHON := $(if $(filter file,$(origin PYTHON)),$(or $(wildcard $(BIN)/python),$(PYTHON)),$(PYTHON))
 
-.PHONY: serve test lint test-triton-3.6 clients soak gpu-check gpu-rehearsal gpu-wheels
+.PHONY: serve test lint test-triton-3.6 compile-matrix clients soak gpu-check gpu-rehearsal gpu-wheels
 
 serve: $(VENV)/.runtime
 	$(BIN)/octavo serve $(or $(MODEL),HuggingFaceTB/SmolLM2-135M-Instruct) $(ARGS)
@@ -26,6 +26,9 @@ lint: $(VENV)/.development
 
 test-triton-3.6: $(VENV)/.development $(OLD_TRITON)
 	PYTHONPATH=$(abspath $(OLD_TRITON)) $(BIN)/python -m pytest -n 2 $(KERNEL_TESTS) $(ARGS)
+
+compile-matrix: $(VENV)/.development
+	$(BIN)/python tests/gpu/walk.py $(ARGS)
 
 clients: $(VENV)/.development
 	$(BIN)/python tests/clients/run.py $(ARGS)
