@@ -7,46 +7,32 @@ panels, and runs all of its rows, which are queries times the KV head's query he
 import math
 from typing import NamedTuple
 
-from ...configs.retention import PAGE_TOKENS
+from ...configs.retention import PAGE_TOKENS, UNBOUNDED
+from . import vectors as vec
 from .launch import Bytes, Floats, Ints, Values, View
-from .pages import EXACT, Pages, decode, locate
+from .pages import EXACT, INT4, Cache, Pages, decode, hadamard, locate
 from .panels import PANEL, TILE_ROWS, interleave, multiply, transpose
 from .plan import PIECE_FIELDS
-from .vectors import (
-    LANES,
-    as_floats,
-    as_type_of,
-    copy,
-    device_function,
-    exp2,
-    is_given,
-    itemsize,
-    lane_numbers,
-    largest,
-    load,
-    maximum,
-    prefetch,
-    splat,
-    store,
-    total,
-    where,
-)
+from .vectors import LANES, LOG2_E, copy, device_function, load, store
 
-BLOCK = 128  # keys
-LOG2_E = math.log2(math.e)
+# Keys at a time. Few rows wait for memory, and are quickest while their panels stay in the L1 cache.
+SMALL_BLOCK, LARGE_BLOCK = 64, 256
+PREFETCH_KEYS = 64
 LOWEST = -1e30  # stands for -inf where two may be subtracted
+HEADROOM = 8  # weights may grow to 2**8 before a row's sums are rescaled
 
 assert PAGE_TOKENS == PANEL, "a page's keys are the columns of one panel"
 
 
 class Attend(NamedTuple):
-    pages: Pages
+    cache: Cache
     heads: int
     sink: int
     recent: int
     q: View
     q_latent: View
     positions: Ints
+    piece_count: int
     pieces: Ints
     queries: Ints
     out: Values  # [tokens, heads, value_dim]
@@ -57,57 +43,95 @@ class Attend(NamedTuple):
     scale: float
 
 
+class Task(NamedTuple):
+    """What a task is, and how it divides its scratch memory."""
+
+    piece: int
+    kv_head: int
+    slot: int
+    rows: int
+    block: int
+    depth: int  # of a key; for MLA that is the whole record
+    q_stride: int
+    width: int  # of a padded value
+    positions: Ints  # [rows]
+    states: Floats  # [rows] of: `width` sums of values, LANES sums of weights, and the log2 of their unit
+    scores: Floats  # [TILE_ROWS, block]
+    weights: Values  # [TILE_ROWS, block]
+    q: Values  # [rows, q_stride]
+    keys: Values  # a panel for each page
+    values: Values  # a panel for every PANEL columns
+    spare: Values  # a page, for those that cannot be read in place
+
+
 @device_function
 def _round_up(count: int) -> int:
     return (count + PANEL - 1) & -PANEL
 
 
 @device_function
-def _stage(
-    pages: Pages,
-    keys: Bytes,
-    values: Bytes,
-    count: int,
-    depth: int,
-    key_panel: Values,
-    value_panels: Values,
-    spare: Values,
-) -> None:
-    """Puts a page's first `count` tokens into panels. The values of the others become 0, whatever they held."""
-    k, k_stride = as_type_of(keys, spare), pages.key_stride // itemsize(spare)
-    v, v_stride = as_type_of(values, spare), pages.value_stride // itemsize(spare)
-    if pages.format != EXACT or count < PAGE_TOKENS or (pages.key_dim | pages.value_dim) % PANEL:
-        k_stride = v_stride = _round_up(pages.key_dim + pages.value_dim)
-        k, v = spare, spare + pages.key_dim
-        for i in range(count * k_stride, PAGE_TOKENS * k_stride, LANES):
-            store(spare + i, 0)
-        decode(pages, keys, values, count, spare, k_stride)
-    per_word = 4 // itemsize(spare)
+def _state(task: Task, row: int) -> Floats:
+    return task.states + row * (task.width + 2 * LANES)
+
+
+@device_function
+def _upcoming(job: Attend, task: Task, position: int) -> Bytes:
+    """The page to prefetch while `position` is read: a later one of this task, or an early one of the next."""
+    piece, head, position = job.pieces + task.piece * PIECE_FIELDS, task.kv_head, position + PREFETCH_KEYS
+    if position >= piece[4]:
+        position, head = position - _round_up(piece[4]), head + 1
+        if head == job.cache.kv_heads:
+            piece, head = job.pieces + min(task.piece + 1, job.piece_count - 1) * PIECE_FIELDS, 0
+        position = max(min(piece[3] + position, piece[4] - 1), 0) & -PAGE_TOKENS
+    return locate(job.cache.pages, piece[2], head, position)
+
+
+@device_function
+def _stage(job: Attend, task: Task, pages: Pages, start: int, key: int, count: int) -> None:
+    """Puts `count` tokens of the page at start + key into panels. The others become 0, whatever they held."""
+    cache = job.cache
+    rows = vec.as_type_of(locate(pages, task.slot, task.kv_head, start + key), task.spare)
+    stride, per_word = _round_up(cache.key_dim + cache.value_dim), 4 // vec.itemsize(rows)
+    if pages.format != EXACT or count < PAGE_TOKENS or (cache.key_dim | cache.value_dim) % PANEL:
+        rows = task.spare
+        for i in range(count * stride, PAGE_TOKENS * stride, LANES):
+            store(rows + i, 0)
+        decode(cache, pages, task.slot, task.kv_head, start + key, count, rows, stride)
+    # A burst of prefetches would be dropped. Half are spread over this loop, and half over the scores'.
+    ahead, step = _upcoming(job, task, start + key), PAGE_TOKENS * cache.pages.stride // task.width
     for token in range(0, PAGE_TOKENS, LANES):
-        for i in range(0, depth, LANES * per_word):
-            transpose(k + token * k_stride + i, k_stride, key_panel + i * PANEL + token * per_word)
-        for i in range(0, pages.value_dim, PANEL):
+        for i in range(0, task.depth, LANES * per_word):
+            transpose(rows + token * stride + i, stride, task.keys + key * task.q_stride + i * PANEL + token * per_word)
+        for i in range(0, task.width, PANEL):
             for pair in range(token, token + LANES, 2):
-                interleave(v + pair * v_stride + i, v_stride, value_panels + i * BLOCK + pair * PANEL)
+                panel = task.values + i * task.block + (key + pair) * PANEL
+                interleave(rows + pair * stride + cache.key_dim + i, stride, panel)
+                vec.prefetch(ahead)
+                ahead = ahead + step
+
+
+@device_function
+def _hide(scores: Floats, count: int, start: int, end: int) -> None:
+    for i in range(max(start, 0) & -LANES, min(end, count) if start < end else 0, LANES):
+        keys, kept = vec.lane_numbers() + i, load(scores + i)
+        store(scores + i, vec.where(keys < start, kept, vec.where(keys < end, -math.inf, kept)))
 
 
 @device_function
 def _softmax(scores: Floats, count: int, scale: float, state: Floats, width: int, weights: Values) -> None:
-    """Folds a row of scores into its state: [width] sums of values, [LANES] sums of weights, the top score."""
-    even = odd = splat(LOWEST)
+    even = odd = vec.splat(-math.inf)
     for i in range(0, count, PANEL):
-        even, odd = maximum(even, load(scores + i)), maximum(odd, load(scores + i + LANES))
-    old_top = state[width + LANES]
-    top = max(old_top, largest(maximum(even, odd)))
-    if top > old_top:
-        state[width + LANES] = top
-        decay = exp2(splat(old_top - top) * scale)
+        even, odd = vec.maximum(even, load(scores + i)), vec.maximum(odd, load(scores + i + LANES))
+    tops, unit = vec.maximum(even, odd) * scale, state[width + LANES]
+    if vec.any_lane(tops > unit + HEADROOM):
+        state[width + LANES] = vec.largest(tops)
+        decay, unit = vec.exp2(vec.splat(unit) - vec.largest(tops)), vec.largest(tops)
         for i in range(0, width + LANES, LANES):
             store(state + i, load(state + i) * decay)
     mass = load(state + width)
     for i in range(0, count, PANEL):
-        even = exp2((load(scores + i) - top) * scale, weights)
-        odd = exp2((load(scores + i + LANES) - top) * scale, weights)
+        even = vec.exp2(load(scores + i) * scale - unit, weights)
+        odd = vec.exp2(load(scores + i + LANES) * scale - unit, weights)
         mass += even + odd
         store(weights + i, even)
         store(weights + i + LANES, odd)
@@ -115,153 +139,117 @@ def _softmax(scores: Floats, count: int, scale: float, state: Floats, width: int
 
 
 @device_function
-def _hide(scores: Floats, start: int, end: int) -> None:
-    for i in range(start & -LANES, end, LANES):
-        lanes = lane_numbers() + i
-        store(
-            scores + i,
-            where(lanes < start, load(scores + i), where(lanes < end, -math.inf, load(scores + i))),
-        )
+def _visible(pages: Pages, position: int) -> int:
+    """The end of the keys that a query reads from `pages`. Its own page is not among the sealed ones."""
+    return position & -PAGE_TOKENS if pages.format == INT4 else position + 1
 
 
-def attend(job: Attend, task: int, scratch: Bytes) -> None:
-    pages = job.pages
-    index, kv_head = divmod(task, pages.kv_heads)
-    piece = job.pieces + index * PIECE_FIELDS
-    tokens, slot, end, first_part = job.queries + piece[0], piece[2], piece[4], piece[0]
-    group = job.heads // pages.kv_heads
-    rows = piece[1] * group
-    if rows == 0:
+@device_function
+def _attend_block(job: Attend, task: Task, pages: Pages, start: int, stop: int) -> None:
+    block, tiles, idle = task.block, -(-task.rows // TILE_ROWS), vec.as_int8(task.scores)
+    for tile in range(tiles):
+        first = task.rows * tile // tiles
+        height, seen = task.rows * (tile + 1) // tiles - first, 0
+        for row in range(first, first + height):
+            seen = max(seen, _round_up(min(_visible(pages, task.positions[row]), stop) - start))
+        for key in range(0, seen, PANEL):
+            ahead, step = idle, 0
+            if tile == 0:
+                ahead, step = _upcoming(job, task, start + key) + PAGE_TOKENS // 2 * pages.stride, 128
+            q, panel = task.q + first * task.q_stride, task.keys + key * task.q_stride
+            multiply(q, task.q_stride, height, panel, task.depth, task.scores + key, block, False, ahead, step)
+        for row in range(height if seen else 0):
+            scores, position = task.scores + row * block, task.positions[first + row]
+            _hide(scores, seen, min(_visible(pages, position), stop) - start, seen)
+            _hide(scores, seen, job.sink - start, position + 1 - job.recent - start)
+            if pages.format != job.cache.pages.format:  # the tail: earlier pages were read sealed
+                _hide(scores, seen, 0, (position & -PAGE_TOKENS) - start)
+            _softmax(
+                scores, seen, job.scale * LOG2_E, _state(task, first + row), task.width, task.weights + row * block
+            )
+        for i in range(0, task.width if seen else 0, PANEL):
+            sums, stride = _state(task, first) + i, task.width + 2 * LANES
+            multiply(task.weights, block, height, task.values + i * block, seen, sums, stride, True, idle, 0)
+
+
+@device_function
+def _lay_out(job: Attend, index: int, scratch: Bytes) -> Task:
+    cache = job.cache
+    piece, kv_head = divmod(index, cache.kv_heads)
+    rows, slot = (
+        job.pieces[piece * PIECE_FIELDS + 1] * job.heads // cache.kv_heads,
+        job.pieces[piece * PIECE_FIELDS + 2],
+    )
+    depth = cache.key_dim + (cache.value_dim if vec.is_given(job.q_latent.data) else 0)
+    q_stride, width = _round_up(depth), _round_up(cache.value_dim)
+    block = SMALL_BLOCK if rows <= 4 * TILE_ROWS or depth > 256 else LARGE_BLOCK
+    positions = vec.as_type_of(scratch, job.positions)
+    states = vec.as_floats(positions + _round_up(rows))
+    scores = states + rows * (width + 2 * LANES)
+    weights = vec.as_type_of(scores + TILE_ROWS * block, job.out)
+    q = weights + TILE_ROWS * block
+    keys = q + rows * q_stride
+    values = keys + block * q_stride
+    spare = values + block * width
+    buffers = positions, states, scores, weights, q, keys, values, spare
+    return Task(piece, kv_head, slot, rows, block, depth, q_stride, width, *buffers)
+
+
+def attend(job: Attend, index: int, scratch: Bytes) -> None:
+    cache, task = job.cache, _lay_out(job, index, scratch)
+    piece, group, width = job.pieces + task.piece * PIECE_FIELDS, job.heads // cache.kv_heads, task.width
+    if task.rows == 0:
         return
-    # For MLA the whole record is the key.
-    depth = pages.key_dim + (pages.value_dim if is_given(job.q_latent.data) else 0)
-    q_stride, width = _round_up(depth), _round_up(pages.value_dim)
-    state_stride = width + 2 * LANES
-
-    scores = as_floats(scratch)  # [TILE_ROWS, BLOCK]
-    states = scores + TILE_ROWS * BLOCK  # [rows, state_stride]
-    weights = as_type_of(states + rows * state_stride, job.out)  # [TILE_ROWS, BLOCK]
-    q = weights + TILE_ROWS * BLOCK  # [rows, q_stride]
-    key_panels = q + rows * q_stride
-    value_panels = key_panels + BLOCK * q_stride
-    spare = value_panels + BLOCK * width
-    positions = as_type_of(spare + (PAGE_TOKENS + 1) * (q_stride + width), job.positions)  # [rows]
-
-    earliest, latest = job.positions[tokens[0]], job.positions[tokens[0]]
-    for row in range(rows):
-        token, head = tokens[row // group], kv_head * group + row % group
-        positions[row] = job.positions[token]
-        earliest, latest = min(earliest, positions[row]), max(latest, positions[row])
-        copy(
-            job.q.data + token * job.q.stride + head * job.q.head_stride,
-            q + row * q_stride,
-            pages.key_dim,
-            1.0,
-        )
-        latent = job.q_latent.data + token * job.q_latent.stride + head * job.q_latent.head_stride
-        copy(latent, q + row * q_stride + pages.key_dim, depth - pages.key_dim, 1.0)
-        state, part = states + row * state_stride, (first_part + row // group) * job.heads + head
-        for i in range(0, width + LANES, LANES):
-            store(state + i, 0)
-        state[width + LANES] = LOWEST
-        if job.resume and job.part_lse[part] > -math.inf:
-            copy(job.parts + part * pages.value_dim, state, pages.value_dim, 1.0)
-            state[width], state[width + LANES] = 1, job.part_lse[part] / job.scale
+    earliest, latest = UNBOUNDED, 0
+    for query in range(piece[1]):
+        token = job.queries[piece[0] + query]
+        earliest, latest = min(earliest, job.positions[token]), max(latest, job.positions[token])
+        for member in range(group):
+            row, head = query * group + member, task.kv_head * group + member
+            q, state, part = task.q + row * task.q_stride, _state(task, row), (piece[0] + query) * job.heads + head
+            task.positions[row] = job.positions[token]
+            vec.move(job.q.data + token * job.q.stride + head * job.q.head_stride, q, cache.key_dim)
+            latent = job.q_latent.data + token * job.q_latent.stride + head * job.q_latent.head_stride
+            vec.move(latent, q + cache.key_dim, task.depth - cache.key_dim)
+            for i in range(0, width + 2 * LANES, LANES):
+                store(state + i, 0 if i <= width else LOWEST)
+            if job.resume and job.part_lse[part] > -math.inf:
+                copy(job.parts + part * cache.value_dim, state, cache.value_dim, 1.0)
+                state[width], state[width + LANES] = 1, job.part_lse[part] * LOG2_E
 
     # The pages between the sinks and the earliest window are no longer held.
-    sinks_end, window_start = _round_up(job.sink), (earliest - job.recent + 1) & -PAGE_TOKENS
-    start, end = piece[3], min(end, latest + 1)
-    while True:
-        if sinks_end <= start < window_start:
-            start = window_start
-        stop = min(start + BLOCK, end)
-        if start < sinks_end < window_start:
-            stop = min(stop, sinks_end)
-        if start >= stop:
-            break
-        for key in range(0, stop - start, PAGE_TOKENS):
-            keys, values = locate(pages, slot, kv_head, start + key)
-            if start + key + PAGE_TOKENS < end:
-                ahead = locate(pages, slot, kv_head, start + key + PAGE_TOKENS)[0]
-                for i in range(0, pages.key_head_stride, 64):
-                    prefetch(ahead + i)
-            count = min(PAGE_TOKENS, stop - start - key)
-            _stage(
-                pages,
-                keys,
-                values,
-                count,
-                depth,
-                key_panels + key * q_stride,
-                value_panels + key * PANEL,
-                spare,
-            )
+    sinks_end, window_start = _round_up(job.sink), (earliest + 1 - job.recent) & -PAGE_TOKENS
+    for is_tail in range(2 if cache.pages.format == INT4 else 1):
+        pages = cache.tail if is_tail else cache.pages
+        start, end = max(piece[3], earliest & -PAGE_TOKENS if is_tail else 0), min(piece[4], _visible(pages, latest))
+        while True:
+            start = window_start if sinks_end <= start < window_start else start
+            stop = min(start + task.block, end, sinks_end if start < sinks_end < window_start else end)
+            if start >= stop:
+                break
+            for key in range(0, stop - start, PAGE_TOKENS):
+                _stage(job, task, pages, start, key, min(PAGE_TOKENS, stop - start - key))
+            _attend_block(job, task, pages, start, stop)
+            start = stop
 
-        tiles = -(-rows // TILE_ROWS)
-        for tile in range(tiles):
-            first = rows * tile // tiles
-            height = rows * (tile + 1) // tiles - first
-            seen = 0
-            for row in range(first, first + height):
-                seen = max(seen, min(positions[row] + 1, stop) - start)
-            seen = _round_up(seen)
-            if seen == 0:
-                continue
-            for key in range(0, seen, PANEL):
-                multiply(
-                    q + first * q_stride,
-                    q_stride,
-                    height,
-                    key_panels + key * q_stride,
-                    depth,
-                    scores + key,
-                    BLOCK,
-                    False,
-                    scratch,
-                    0,
-                )
-            for row in range(height):
-                line, position = scores + row * BLOCK, positions[first + row]
-                if min(position + 1, stop) - start < seen:
-                    _hide(line, max(min(position + 1, stop) - start, 0), seen)
-                if position - job.recent >= start:
-                    _hide(line, max(job.sink - start, 0), min(position - job.recent + 1 - start, seen))
-                state = states + (first + row) * state_stride
-                _softmax(line, seen, job.scale * LOG2_E, state, width, weights + row * BLOCK)
-            for i in range(0, width, PANEL):
-                multiply(
-                    weights,
-                    BLOCK,
-                    height,
-                    value_panels + i * BLOCK,
-                    seen,
-                    states + first * state_stride + i,
-                    state_stride,
-                    True,
-                    scratch,
-                    0,
-                )
-        start = stop
-
-    for row in range(rows):
-        state, head = states + row * state_stride, kv_head * group + row % group
-        mass = total(load(state + width))
-        share = 0.0 if mass == 0 else 1 / mass
-        if first_part >= job.part_count:
-            copy(
-                state,
-                job.out + (tokens[row // group] * job.heads + head) * pages.value_dim,
-                pages.value_dim,
-                share,
-            )
-        else:
-            part = (first_part + row // group) * job.heads + head
-            copy(state, job.parts + part * pages.value_dim, pages.value_dim, share)
-            job.part_lse[part] = state[width + LANES] * job.scale + math.log(mass)
+    for query in range(piece[1]):
+        for member in range(group):
+            state, head = _state(task, query * group + member), task.kv_head * group + member
+            mass = vec.total(load(state + width))
+            share = 0.0 if mass == 0 else 1 / mass
+            if cache.pages.format == INT4:
+                hadamard(state, cache.value_dim)
+            if piece[0] >= job.part_count:
+                out = job.out + (job.queries[piece[0] + query] * job.heads + head) * cache.value_dim
+                copy(state, out, cache.value_dim, share)
+            else:
+                part = (piece[0] + query) * job.heads + head
+                copy(state, job.parts + part * cache.value_dim, cache.value_dim, share)
+                job.part_lse[part] = state[width + LANES] / LOG2_E + math.log(mass)
 
 
 class Merge(NamedTuple):
-    starts: Ints  # [tokens + 1]: where each token's parts are listed in `order`
+    starts: Ints
     order: Ints
     parts: Floats
     part_lse: Floats
@@ -272,7 +260,7 @@ class Merge(NamedTuple):
 
 def merge(job: Merge, token: int, scratch: Bytes) -> None:
     order, count = job.order + job.starts[token], job.starts[token + 1] - job.starts[token]
-    shares = as_floats(scratch)
+    shares = vec.as_floats(scratch)
     for head in range(job.heads if count else 0):
         top, mass = LOWEST, 0.0
         for i in range(count):
@@ -281,7 +269,7 @@ def merge(job: Merge, token: int, scratch: Bytes) -> None:
             shares[i] = math.exp(job.part_lse[order[i] * job.heads + head] - top)
             mass += shares[i]
         for column in range(0, job.dim, LANES):
-            sums, left = splat(0), job.dim - column
+            sums, left = vec.splat(0), job.dim - column
             for i in range(count):
                 sums += load(job.parts + (order[i] * job.heads + head) * job.dim + column, left) * shares[i]
             store(job.out + (token * job.heads + head) * job.dim + column, sums * (1 / mass), left)

@@ -23,6 +23,7 @@ from numba.core.typing.templates import AttributeTemplate, infer_getattr
 from numba.extending import lower_getattr_generic, models, register_model
 
 from ...configs.errors import OctavoError
+from .replay import RECORDING
 from .vectors import BF16, FEATURES, FP16, I32, I64, INT8, call, primitive
 
 # Fields of a job that hold addresses. 0 stands for an absent tensor.
@@ -36,6 +37,7 @@ Kernel = Callable[[Any, int, Any], None]
 STORED = {torch.float32: types.float32, torch.bfloat16: BF16, torch.float16: FP16}
 SCRATCH_BYTES = 64 << 20  # of address space a thread; only what a kernel touches becomes memory
 COUNTER_WORDS = 16  # each thread's counter has cache lines of its own
+END = bytes(8)
 PACKAGE = Path(__file__).parent
 
 
@@ -126,18 +128,12 @@ def _compile(function: Any, *arguments: Any) -> Any:
 
 
 _thread = primitive(types.int64)(lambda builder: builder.sext(call(builder, "omp_get_thread_num", I32), I64))
-_threads = primitive(types.int64)(
-    lambda builder: builder.sext(call(builder, "omp_get_num_threads", I32), I64)
-)
+_threads = primitive(types.int64)(lambda builder: builder.sext(call(builder, "omp_get_num_threads", I32), I64))
 _barrier = primitive(types.none)(lambda builder: call(builder, "GOMP_barrier", ir.VoidType()))
-_count_down = primitive(types.int64)(
-    lambda builder, left: builder.atomic_rmw("sub", left, I64(1), "monotonic")
-)
+_count_down = primitive(types.int64)(lambda builder, left: builder.atomic_rmw("sub", left, I64(1), "monotonic"))
 _peek = primitive(types.int64)(lambda builder, left: builder.load_atomic(left, "monotonic", 8))
 _reset = primitive(types.none)(lambda builder, left, count: builder.store_atomic(count, left, "monotonic", 8))
-_pointer = primitive(types.CPointer(types.int64))(
-    lambda builder, word: builder.inttoptr(word, I64.as_pointer())
-)
+_pointer = primitive(types.CPointer(types.int64))(lambda builder, word: builder.inttoptr(word, I64.as_pointer()))
 
 
 @primitive(types.none)
@@ -215,8 +211,13 @@ class Team:
     def launch(self, kernel: Kernel, tasks: int, *job: float) -> None:
         """Returns when all tasks are done. `job` is the flattened fields of the kernel's job."""
         pack, words, address = self._kernels.get(kernel) or self._load(kernel)
-        program = self._header + pack(words, address, tasks, *job) + bytes(8)
-        if tasks > 1:
-            self._parallel(self._work, program, self.threads, 0)
+        launch = pack(words, address, tasks, *job)
+        if recording := RECORDING.get():
+            recording.add(self._run, launch)
+        elif tasks > 1:
+            self._run(launch)
         else:
-            self._alone(program)
+            self._alone(self._header + launch + END)
+
+    def _run(self, launches: bytes) -> None:
+        self._parallel(self._work, self._header + launches + END, self.threads, 0)

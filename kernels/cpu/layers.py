@@ -3,8 +3,9 @@
 import math
 from typing import NamedTuple
 
+from . import vectors as vec
 from .launch import Bytes, Floats, Ints, Values, View
-from .vectors import LANES, as_floats, as_type_of, copy, device_function, is_given, load, splat, store, total
+from .vectors import LANES, device_function, load, store
 
 
 class Norm(NamedTuple):
@@ -21,16 +22,16 @@ def norm(job: Norm, token: int, scratch: Bytes) -> None:
     dim = job.dim
     for head in range(job.heads):
         x = job.x.data + token * job.x.stride + head * job.x.head_stride
-        if is_given(job.residual.data):
+        if vec.is_given(job.residual.data):
             residual = job.residual.data + token * job.residual.stride + head * job.residual.head_stride
             for i in range(0, dim, LANES):
                 store(residual + i, load(residual + i, dim - i) + load(x + i, dim - i), dim - i)
             x = residual
-        squares = splat(0)
+        squares = vec.splat(0)
         for i in range(0, dim, LANES):
             values = load(x + i, dim - i)
             squares += values * values
-        scale = 1 / math.sqrt(total(squares) / dim + job.eps)
+        scale = 1 / math.sqrt(vec.total(squares) / dim + job.eps)
         out = job.out + (token * job.heads + head) * dim
         for i in range(0, dim, LANES):
             store(out + i, load(x + i, dim - i) * scale * load(job.weight + i, dim - i), dim - i)
@@ -45,11 +46,11 @@ class Route(NamedTuple):
     experts: int
     top_k: int
     sigmoid: int
+    renormalize: int
+    scale: float
     groups: int
     top_groups: int
     group_best: int
-    renormalize: int
-    scale: float
 
 
 @device_function
@@ -63,7 +64,7 @@ def _best(values: Floats, count: int) -> int:
 
 def route(job: Route, token: int, scratch: Bytes) -> None:
     experts, size, logits = job.experts, job.experts // job.groups, job.logits + token * job.stride
-    scores = as_floats(scratch)
+    scores = vec.as_floats(scratch)
     merits, open_merits, group_merits = scores + experts, scores + 2 * experts, scores + 3 * experts
     top, mass = logits[_best(logits, experts)], 0.0
     for i in range(experts):
@@ -71,7 +72,7 @@ def route(job: Route, token: int, scratch: Bytes) -> None:
         mass += scores[i]
     for i in range(experts):
         scores[i] /= 1.0 if job.sigmoid else mass
-        merits[i] = scores[i] + (job.bias[i] if is_given(job.bias) else 0.0)
+        merits[i] = scores[i] + (job.bias[i] if vec.is_given(job.bias) else 0.0)
         open_merits[i] = -math.inf
 
     for group in range(job.groups):
@@ -105,7 +106,7 @@ class Sort(NamedTuple):
 
 
 def sort_picks(job: Sort, task: int, scratch: Bytes) -> None:
-    cursors = as_type_of(scratch, job.picks)
+    cursors = vec.as_type_of(scratch, job.picks)
     for expert in range(job.experts):
         cursors[expert] = 0
     for i in range(job.pick_count):
@@ -137,12 +138,12 @@ class Shuffle(NamedTuple):
 
 def scatter(job: Shuffle, token: int, scratch: Bytes) -> None:
     for pick in range(token * job.top_k, (token + 1) * job.top_k):
-        copy(job.tokens + token * job.stride, job.rows + job.places[pick] * job.dim, job.dim, 1.0)
+        vec.copy(job.tokens + token * job.stride, job.rows + job.places[pick] * job.dim, job.dim, 1.0)
 
 
 def combine(job: Shuffle, token: int, scratch: Bytes) -> None:
     for i in range(0, job.dim, LANES):
-        sums = splat(0)
+        sums = vec.splat(0)
         for pick in range(token * job.top_k, (token + 1) * job.top_k):
             sums += load(job.rows + job.places[pick] * job.dim + i, job.dim - i) * job.weights[pick]
         store(job.tokens + token * job.stride + i, sums, job.dim - i)

@@ -1,25 +1,12 @@
 """Linear layers, for one matrix or for a layer's experts."""
 
-import math
 from typing import NamedTuple
 
+from . import vectors as vec
 from .launch import Bytes, Floats, Ints, Values
 from .panels import PANEL, PANEL_ROW_BYTES, TILE_ROWS, multiply
-from .vectors import (
-    LANES,
-    as_floats,
-    as_int8,
-    as_type_of,
-    exp2,
-    is_given,
-    itemsize,
-    load,
-    maximum,
-    splat,
-    store,
-)
+from .vectors import LANES, LOG2_E, load, store
 
-LOG2_E = math.log2(math.e)
 PREFETCH_BYTES = 4096
 
 
@@ -47,33 +34,33 @@ class Linear(NamedTuple):
 
 def linear(job: Linear, task: int, scratch: Bytes) -> None:
     """A task is one panel times one block of rows, which stays in the L2 cache from panel to panel."""
-    weight, sums = job.weight, as_floats(scratch)
+    weight, sums = job.weight, vec.as_floats(scratch)
     block, index = divmod(task, weight.panels)
     expert, first = 0, job.rows * block // job.block_count
     rows = job.rows * (block + 1) // job.block_count - first
-    if is_given(job.blocks):
+    if vec.is_given(job.blocks):
         expert, first, rows = job.blocks[3 * block], job.blocks[3 * block + 1], job.blocks[3 * block + 2]
     panel = weight.data + (expert * weight.panels + index) * weight.depth * PANEL
-    panel_bytes = weight.depth * PANEL * itemsize(panel)
+    panel_bytes = weight.depth * PANEL * vec.itemsize(panel)
     column = index * (LANES if weight.gated else PANEL)
     columns = weight.outputs - column
-    low_bias = high_bias = splat(0)
-    if is_given(weight.bias):
+    low_bias = high_bias = vec.splat(0)
+    if vec.is_given(weight.bias):
         low_bias, high_bias = load(weight.bias + index * PANEL), load(weight.bias + index * PANEL + LANES)
 
     tiles = -(-rows // TILE_ROWS)
     for tile in range(tiles):
         start, end = first + rows * tile // tiles, first + rows * (tile + 1) // tiles
         # One tile is bound by memory, and reads just ahead. Several share out fetching the next panel.
-        ahead = as_int8(panel) + (PREFETCH_BYTES if tiles == 1 else panel_bytes + panel_bytes * tile // tiles)
+        ahead = vec.as_int8(panel) + (PREFETCH_BYTES if tiles == 1 else panel_bytes + panel_bytes * tile // tiles)
         x, step = job.x + start * job.x_stride, -(-PANEL_ROW_BYTES // tiles)
         multiply(x, job.x_stride, end - start, panel, weight.depth, sums, PANEL, False, ahead, step)
         for row in range(end - start):
             low, high = load(sums + row * PANEL) + low_bias, load(sums + row * PANEL + LANES) + high_bias
             place = (start + row) * weight.outputs + column
-            out, wide_out = as_type_of(job.out, x) + place, as_floats(job.out) + place
+            out, wide_out = vec.as_type_of(job.out, x) + place, vec.as_floats(job.out) + place
             if weight.gated:
-                store(out, low * high / (1 + exp2(maximum(low, -87) * -LOG2_E)), columns)
+                store(out, low * high / (1 + vec.exp2(vec.maximum(low, -87) * -LOG2_E)), columns)
             elif job.wide:
                 store(wide_out, low, columns)
                 store(wide_out + LANES, high, columns - LANES)
@@ -90,6 +77,6 @@ class Embed(NamedTuple):
 
 def embed(job: Embed, task: int, scratch: Bytes) -> None:
     depth, (index, column) = job.table.depth, divmod(job.tokens[task], PANEL)
-    panel, out = as_floats(job.table.data + index * depth * PANEL), as_floats(job.out + task * depth)
-    for word in range(depth * itemsize(job.out) // 4):
+    panel, out = vec.as_floats(job.table.data + index * depth * PANEL), vec.as_floats(job.out + task * depth)
+    for word in range(depth * vec.itemsize(job.out) // 4):
         out[word] = panel[word * PANEL + column]

@@ -10,31 +10,12 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from .vectors import (
-    BF16,
-    BFLOAT,
-    FEATURES,
-    FLOATS,
-    HAS_BF16_DOT,
-    I8,
-    I16,
-    I32,
-    I64,
-    LANES,
-    WORDS,
-    call,
-    prefetch,
-    primitive,
-    read,
-    shuffle,
-    spread,
-    widen,
-    write,
-)
+from . import vectors as vec
+from .vectors import FLOATS, I32, I64, LANES, WORDS, primitive, read, write
 
 PANEL = 2 * LANES
 PANEL_ROW_BYTES = 4 * PANEL
-TILE_ROWS = 12 if "+avx512f" in FEATURES else 3  # as many as have their sums in registers
+TILE_ROWS = 8 if "+avx512f" in vec.FEATURES else 3  # as many as have their sums in registers
 
 
 def _at(builder: Any, pointer: Any, row: int, stride: Any, column: int = 0) -> Any:
@@ -44,20 +25,20 @@ def _at(builder: Any, pointer: Any, row: int, stride: Any, column: int = 0) -> A
 def _unpack(builder: Any, words: Any, stored: Any) -> list[Any]:
     if stored == types.float32:
         return [builder.bitcast(words, FLOATS)]
-    if stored == BF16:
+    if stored == vec.BF16:
         halves = builder.shl(words, WORDS(16)), builder.and_(words, WORDS(0xFFFF0000))
         return [builder.bitcast(half, FLOATS) for half in halves]
     halves = words, builder.lshr(words, WORDS(16))
-    return [widen(builder, builder.trunc(half, ir.VectorType(I16, LANES)), stored) for half in halves]
+    return [vec.widen(builder, builder.trunc(half, ir.VectorType(vec.I16, LANES)), stored) for half in halves]
 
 
 def _dot(builder: Any, sums: Any, a: Any, b: Any, stored: Any) -> Any:
     """Adds to each lane the dot product of its words in `a` and `b`."""
-    if stored == BF16 and HAS_BF16_DOT:
-        a, b = (builder.bitcast(words, ir.VectorType(BFLOAT, 2 * LANES)) for words in (a, b))
-        return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, sums, a, b)
+    if stored == vec.BF16 and vec.HAS_BF16_DOT:
+        a, b = (builder.bitcast(words, ir.VectorType(vec.BFLOAT, 2 * LANES)) for words in (a, b))
+        return vec.call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, sums, a, b)
     for x, y in zip(_unpack(builder, a, stored), _unpack(builder, b, stored), strict=True):
-        sums = call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, x, y, sums)
+        sums = vec.call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, x, y, sums)
     return sums
 
 
@@ -74,12 +55,9 @@ def _emit_tile(builder: Any, rows: int, stored: Any, args: Any) -> None:
         column = builder.gep(a, [builder.mul(loop.index, I64(per_word))])
         words = builder.gep(builder.bitcast(panel, I32.as_pointer()), [builder.mul(loop.index, I64(PANEL))])
         right = [read(builder, builder.gep(words, [I64(half)]), WORDS) for half in (0, LANES)]
-        for line in (0, 64):
-            prefetch(
-                builder, builder.gep(ahead, [builder.add(builder.mul(loop.index, ahead_step), I64(line))])
-            )
+        vec.prefetch(builder, builder.gep(ahead, [builder.mul(loop.index, ahead_step)]))
         for row in range(rows):
-            left = spread(builder, read(builder, _at(builder, column, row, a_stride), I32))
+            left = vec.spread(builder, read(builder, _at(builder, column, row, a_stride), I32))
             for cell, half in zip(sums[row], right, strict=True):
                 builder.store(_dot(builder, builder.load(cell), left, half, stored), cell)
     for cell, place in pairs:
@@ -117,13 +95,11 @@ def transpose(builder: Any, source: Any, stride: Any, panel: Any) -> None:
         low = [lane - step + LANES if lane & step else lane for lane in range(LANES)]
         high = [lane + LANES if lane & step else lane + step for lane in range(LANES)]
         rows = [
-            shuffle(builder, rows[row & ~step], rows[row | step], high if row & step else low)
+            vec.shuffle(builder, rows[row & ~step], rows[row | step], high if row & step else low)
             for row in range(LANES)
         ]
     for row, words in enumerate(rows):
-        write(
-            builder, builder.gep(builder.bitcast(panel, I8.as_pointer()), [I64(row * PANEL_ROW_BYTES)]), words
-        )
+        write(builder, builder.gep(builder.bitcast(panel, vec.I8.as_pointer()), [I64(row * PANEL_ROW_BYTES)]), words)
 
 
 @primitive(types.none)
@@ -133,4 +109,4 @@ def interleave(builder: Any, source: Any, stride: Any, panel: Any) -> None:
     rows = [read(builder, _at(builder, source, row, stride), kind) for row in (0, 1)]
     paired = source.stored != types.float32
     order = [i // 2 + i % 2 * PANEL if paired else i for i in range(2 * PANEL)]
-    write(builder, panel, shuffle(builder, rows[0], rows[1], order))
+    write(builder, panel, vec.shuffle(builder, rows[0], rows[1], order))

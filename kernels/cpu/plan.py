@@ -35,9 +35,7 @@ def plan_pieces(rows: Rows, group_heads: int, use_groups: bool) -> dict[str, np.
         group = dict.fromkeys(members.tolist(), length)
         split([firsts[row] + i for row in group for i in range(counts[row])], slots[members[0]], 0, length)
         shared |= group
-    for row, (first, count, slot, length) in enumerate(
-        zip(firsts, counts, slots, rows.lengths.tolist(), strict=True)
-    ):
+    for row, (first, count, slot, length) in enumerate(zip(firsts, counts, slots, rows.lengths.tolist(), strict=True)):
         if row in shared or (length > SPLIT_KEYS and count <= max(most, SHORT_ROW)):
             split(range(first, first + count), slot, shared.get(row, 0), length)
         else:  # the last queries see the most keys, and should not be left for last

@@ -6,24 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..backend import NO_TOKEN
+from . import vectors as vec
 from .launch import Bytes, Floats, Ints
-from .vectors import (
-    LANES,
-    any_lane,
-    as_floats,
-    copy,
-    device_function,
-    exp2,
-    largest,
-    load,
-    maximum,
-    splat,
-    store,
-    total,
-    where,
-)
+from .vectors import LANES, LOG2_E, device_function, load, store
 
-LOG2_E = math.log2(math.e)
 LOWEST = float(np.finfo(np.float32).min)
 
 
@@ -57,10 +43,10 @@ def _uniform(token: int, key_low: int, key_high: int) -> np.float32:
 def _mass_above(logits: Floats, weights: Floats, count: int, floor: float) -> float:
     mass = 0.0
     for start in range(0, count, 64 * LANES):  # fp32 sums stay short
-        sums = splat(0)
+        sums = vec.splat(0)
         for i in range(start, min(start + 64 * LANES, count), LANES):
-            sums += where(load(logits + i) > floor, load(weights + i), 0)
-        mass += total(sums)
+            sums += vec.where(load(logits + i) > floor, load(weights + i), 0)
+        mass += vec.total(sums)
     return mass
 
 
@@ -71,32 +57,32 @@ def _top_k_floor(logits: Floats, count: int, top_k: int, low: Any, high: Any) ->
         middle = np.float32(low / 2 + high / 2)
         if not low < middle < high:
             return low
-        above = splat(0)
+        above = vec.splat(0)
         for i in range(0, count, LANES):
-            above += where(load(logits + i) > middle, 1, 0)
-        if total(above) == top_k:
+            above += vec.where(load(logits + i) > middle, 1, 0)
+        if vec.total(above) == top_k:
             return middle
-        low, high = (middle, high) if total(above) > top_k else (low, middle)
+        low, high = (middle, high) if vec.total(above) > top_k else (low, middle)
 
 
 def sample(job: Sample, row: int, scratch: Bytes) -> None:
     count, source = job.vocabulary, job.logits + row * job.stride
     padded = (count + LANES - 1) & -LANES
-    logits = as_floats(scratch)
+    logits = vec.as_floats(scratch)
     weights, bounds = logits + padded, logits + 2 * padded
-    copy(source, logits, count, 1.0)
+    vec.copy(source, logits, count, 1.0)
     store(logits + count, -math.inf)
-    tops, poison = splat(-math.inf), splat(0)
+    tops, poison = vec.splat(-math.inf), vec.splat(0)
     for i in range(0, padded, LANES):
-        tops = maximum(tops, load(logits + i))
-        poison += maximum(load(logits + i), 0) * 0  # NaN for NaN and +inf
-    top, temperature = largest(tops), job.temperature[row]
-    if top == -math.inf or total(poison) != 0:
+        tops = vec.maximum(tops, load(logits + i))
+        poison += vec.maximum(load(logits + i), 0) * 0  # NaN for NaN and +inf
+    top, temperature = vec.largest(tops), job.temperature[row]
+    if top == -math.inf or vec.total(poison) != 0:
         job.out[row] = NO_TOKEN
         return
     if temperature == 0:
         token = 0
-        while not any_lane(load(logits + token) >= top):
+        while not vec.any_lane(load(logits + token) >= top):
             token += LANES
         while logits[token] < top:
             token += 1
@@ -109,7 +95,7 @@ def sample(job: Sample, row: int, scratch: Bytes) -> None:
         floor = _top_k_floor(logits, padded, job.top_k[row], floor, top)
     scale = min(LOG2_E / temperature, -LOWEST)
     for i in range(0, padded, LANES):
-        store(weights + i, exp2((load(logits + i) - top) * scale))
+        store(weights + i, vec.exp2((load(logits + i) - top) * scale))
     nucleus = job.top_p[row] * _mass_above(logits, weights, padded, floor)
     # The winner has the largest weight / -log(u). As -log(u) > 1 - u, few tokens need the logarithm.
     key_low, key_high = job.key_low[row], job.key_high[row]
@@ -121,7 +107,7 @@ def sample(job: Sample, row: int, scratch: Bytes) -> None:
     while True:
         winner, best = 0, 0.0
         for i in range(0, padded, LANES):
-            if any_lane(where(load(logits + i) > floor, load(bounds + i), 0) > best):
+            if vec.any_lane(vec.where(load(logits + i) > floor, load(bounds + i), 0) > best):
                 for token in range(i, i + LANES):
                     if logits[token] > floor and bounds[token] > best and weights[token] >= job.min_p[row]:
                         score = weights[token] / -math.log(float(_uniform(token, key_low, key_high)))

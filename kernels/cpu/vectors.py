@@ -3,6 +3,7 @@
 A pointer's type says how its values are stored. `load` widens them to fp32, and `store` rounds them.
 """
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +15,7 @@ from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin, models, register_jitable, register_model
 
 LANES = 16
+LOG2_E = math.log2(math.e)
 _CHOSEN = vars(config)["CPU_FEATURES"]  # by NUMBA_CPU_NAME or NUMBA_CPU_FEATURES
 FEATURES = set((binding.get_host_cpu_features().flatten() if _CHOSEN is None else _CHOSEN).split(","))
 HAS_BF16_DOT = "+avx512bf16" in FEATURES
@@ -24,9 +26,7 @@ I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntTy
 FLOATS, WORDS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 
 # Compiles a function into the kernels that call it.
-device_function: Any = register_jitable(
-    error_model="numpy", forceinline=True, _nrt=False, no_cfunc_wrapper=True
-)
+device_function: Any = register_jitable(error_model="numpy", forceinline=True, _nrt=False, no_cfunc_wrapper=True)
 
 
 class _BFloat(ir.Type):
@@ -149,9 +149,7 @@ def _narrow(builder: Any, x: Any, stored: Any) -> Any:
         return builder.trunc(builder.bitcast(builder.fadd(x, FLOATS(1.5 * 2**23)), WORDS), octets)
     if stored == FP8:
         bits = _drop_bits(builder, builder.fmul(x, FLOATS(2.0**-120)), 20)
-        return builder.trunc(
-            builder.or_(bits, builder.and_(builder.lshr(bits, WORDS(4)), WORDS(128))), octets
-        )
+        return builder.trunc(builder.or_(bits, builder.and_(builder.lshr(bits, WORDS(4)), WORDS(128))), octets)
     return x
 
 
@@ -185,15 +183,7 @@ def store(builder: Any, pointer: Any, x: Any, count: Any = I64(LANES)) -> None: 
         with whole:
             write(builder, pointer, raw)
         with part:
-            call(
-                builder,
-                _masked("store", raw.type),
-                ir.VoidType(),
-                raw,
-                pointer,
-                I32(1),
-                _first_lanes(builder, count),
-            )
+            call(builder, _masked("store", raw.type), ir.VoidType(), raw, pointer, I32(1), _first_lanes(builder, count))
 
 
 def _define(name: Any, result: VectorType, emit: Callable[..., Any]) -> None:
@@ -204,17 +194,14 @@ def _define(name: Any, result: VectorType, emit: Callable[..., Any]) -> None:
 
 for _name, _opcode in {"add": "fadd", "sub": "fsub", "mul": "fmul", "truediv": "fdiv"}.items():
     for _operator in (getattr(operator, _name), getattr(operator, f"i{_name}")):
-        _define(
-            _operator, VECTOR, lambda b, x, y, opcode=_opcode: getattr(b, opcode)(x, y, flags=["contract"])
-        )
+        _define(_operator, VECTOR, lambda b, x, y, opcode=_opcode: getattr(b, opcode)(x, y, flags=["contract"]))
 for _operator, _sign in {operator.lt: "<", operator.gt: ">", operator.ge: ">="}.items():
     _define(_operator, MASK, lambda b, x, y, sign=_sign: b.fcmp_ordered(sign, x, y))
 
 splat = primitive(VECTOR)(lambda builder, x: spread(builder, x))
 lane_numbers = primitive(VECTOR)(lambda builder: FLOATS([float(lane) for lane in range(LANES)]))
-where = primitive(VECTOR)(
-    lambda builder, mask, a, b: builder.select(mask, spread(builder, a), spread(builder, b))
-)
+where = primitive(VECTOR)(lambda builder, mask, a, b: builder.select(mask, spread(builder, a), spread(builder, b)))
+floor = primitive(VECTOR)(lambda builder, x: call(builder, f"llvm.floor.v{LANES}f32", FLOATS, x))
 any_lane = primitive(types.boolean)(lambda b, mask: b.icmp_unsigned("!=", b.bitcast(mask, I16), I16(0)))
 
 
@@ -262,9 +249,7 @@ def exp2(builder: Any, x: Any, target: Any = None) -> Any:
     power = FLOATS(first)
     for coefficient in (*others, 1.0):
         power = call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, power, fraction, FLOATS(coefficient))
-    return builder.fmul(
-        power, builder.bitcast(builder.shl(builder.bitcast(shifted, WORDS), WORDS(23)), FLOATS)
-    )
+    return builder.fmul(power, builder.bitcast(builder.shl(builder.bitcast(shifted, WORDS), WORDS(23)), FLOATS))
 
 
 @primitive(lambda *kinds: kinds[0] if isinstance(kinds[0], types.CPointer) else None, operator.add)
@@ -274,28 +259,18 @@ def _advance(builder: Any, pointer: Any, count: Any) -> Any:
 
 @primitive(types.none)
 def prefetch(builder: Any, pointer: Any) -> None:
-    """Starts to read a cache line. Any address will do."""
-    call(
-        builder,
-        "llvm.prefetch.p0",
-        ir.VoidType(),
-        builder.bitcast(pointer, I8.as_pointer()),
-        I32(0),
-        I32(3),
-        I32(1),
-    )
+    """Starts to read two cache lines. Any address will do."""
+    for line in (0, 64):
+        address = builder.gep(builder.bitcast(pointer, I8.as_pointer()), [I64(line)])
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(2), I32(1))
 
 
 def _cast(stored: Any, element: ir.Type) -> Any:
-    return primitive(types.CPointer(stored))(
-        lambda builder, pointer: builder.bitcast(pointer, element.as_pointer())
-    )
+    return primitive(types.CPointer(stored))(lambda builder, pointer: builder.bitcast(pointer, element.as_pointer()))
 
 
-as_floats, as_int8, as_fp8 = _cast(types.float32, F32), _cast(INT8, I8), _cast(FP8, I8)
-as_type_of = primitive(lambda _, other: other)(
-    lambda builder, pointer, other: builder.bitcast(pointer, other.type)
-)
+as_floats, as_bf16, as_int8, as_fp8 = _cast(types.float32, F32), _cast(BF16, I16), _cast(INT8, I8), _cast(FP8, I8)
+as_type_of = primitive(lambda _, other: other)(lambda builder, pointer, other: builder.bitcast(pointer, other.type))
 itemsize = primitive(types.int64)(lambda builder, pointer: I64(pointer.stored.bitwidth // 8))
 is_given = primitive(types.boolean)(cgutils.is_not_null)
 
@@ -304,3 +279,11 @@ is_given = primitive(types.boolean)(cgutils.is_not_null)
 def copy(source: Any, target: Any, count: int, scale: float) -> None:
     for i in range(0, count, LANES):
         store(target + i, load(source + i, count - i) * scale, count - i)
+
+
+@device_function
+def move(source: Any, target: Any, count: int) -> None:
+    """Copies whole 32-bit words as they are."""
+    words = count * itemsize(source) // 4
+    for i in range(0, words, LANES):
+        store(as_floats(target) + i, load(as_floats(source) + i, words - i), words - i)

@@ -70,7 +70,7 @@ class Pool:
         self.bytes = arena[skipped_pages:].fill_(0xFF)
         self.pages = torch.randperm(count).int().view(-1, width) + skipped_pages
         self.table = rig.put(torch.full((len(lengths), width + 1), WILD_PAGE, dtype=torch.int32))
-        self.cache = self.backend.open_cache(self.layer, arena, self.table)
+        self.cache = self._open(layout, arena)
         angles = oracle.rope_angles(max(lengths), shape.key_dim)
         self.rope = Rope(rig.put(torch.cat([angles.cos(), angles.sin()], 1).float()), adjacent=shape.latent)
         self.scale = (shape.key_dim + shape.value_dim * shape.latent) ** -0.5
@@ -85,6 +85,9 @@ class Pool:
                 self.k[slot][:tokens], self.v[slot][:tokens] = self.k[first][:tokens], self.v[first][:tokens]
                 self.pages[slot, : tokens // PAGE_TOKENS] = self.pages[first, : tokens // PAGE_TOKENS]
                 self.written[slot] = tokens
+
+    def _open(self, layout, arena):
+        return self.backend.open_cache(self.layer, arena, self.table)
 
     def write(self, counts, groups=(), bucket=None):
         """Stores the next tokens of each {slot: count}. Returns the turned queries and the batch."""
@@ -125,19 +128,20 @@ class Pool:
         q_latent = self._packed(self.q_latent, counts, len(q) - total) if self.shape.latent else None
         out = self.backend.attend(q, self.cache, batch, self.scale, q_latent)
         assert out.is_contiguous() and out.dtype == self.dtype and len(out) == len(q)
-        sizes, tolerance = list(counts.values()), TOLERANCE[self.dtype]
-        for slot, turned, actual in zip(
-            counts, q[:total].split(sizes), out[:total].split(sizes), strict=True
-        ):
-            end = self.written[slot]
-            exact_q, exact_k = (oracle.rope(x[slot][:end], self.rope.adjacent) for x in (self.q, self.k))
-            expected = self._expected(slot, exact_q[-len(actual) :], exact_k, self.v[slot][:end])
-            assert_near(actual, expected, tolerance + EIGHT_BIT_TOLERANCE[self.format])
-            if self.format != "auto" and self.shape.retention.is_full:
-                # Much tighter: against the values that the cache holds. A kernel may round q to 8 bits.
-                stored = (x.cpu() for x in self.backend.read_kv(self.cache, slot, 0, end))
-                assert_near(actual, self._expected(slot, turned.cpu(), *stored), tolerance + 0.01)
+        sizes = list(counts.values())
+        for row in zip(counts, q[:total].split(sizes), out[:total].split(sizes), strict=True):
+            self._check(*row)
         return out[:total]
+
+    def _check(self, slot, turned, actual):
+        end, tolerance = self.written[slot], TOLERANCE[self.dtype]
+        exact_q, exact_k = (oracle.rope(x[slot][:end], self.rope.adjacent) for x in (self.q, self.k))
+        expected = self._expected(slot, exact_q[-len(actual) :], exact_k, self.v[slot][:end])
+        assert_near(actual, expected, tolerance + EIGHT_BIT_TOLERANCE[self.format])
+        if self.format != "auto" and self.shape.retention.is_full:
+            # Much tighter: against the values that the cache holds. A kernel may round q to 8 bits.
+            stored = (x.cpu() for x in self.backend.read_kv(self.cache, slot, 0, end))
+            assert_near(actual, self._expected(slot, turned.cpu(), *stored), tolerance + 0.01)
 
     def _expected(self, slot, q, k, v):
         offset = len(k) - len(q)

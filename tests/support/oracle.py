@@ -99,3 +99,30 @@ def race(probabilities, key_low, key_high):
     u = ((_murmur((_murmur(ids ^ key_low % 2**32) + key_high % 2**32) % 2**32) >> 9) + 0.5) / 2**23
     with np.errstate(divide="ignore"):
         return np.log(probabilities) - np.log(-np.log(u))
+
+
+def hadamard(x):
+    """Turns each block of the last dimension. A block is the largest power of two that divides it."""
+    size = math.gcd(x.shape[-1], 2**20)
+    signs = torch.tensor([[(-1.0) ** (i & j).bit_count() for j in range(size)] for i in range(size)])
+    return (x.double().unflatten(-1, (-1, size)) @ signs.double()).flatten(-2) / size**0.5
+
+
+def four_bits(x):
+    step = x.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 8
+    return ((x / step).floor().clamp(-8, 7) + 0.5) * step
+
+
+def four_bit_attention(q, k, v, scale, offset, sink, recent, dtype):
+    """`attention` where each query reads the pages before its own in 4 bits, but for token 0."""
+    q, k, v = (hadamard(x).to(dtype).double() for x in (q, k, v))
+    read_k, read_v, outputs = k.clone(), v.clone(), []
+    for start in range(0, len(k), 32):
+        first, end = max(start, offset), min(start + 32, len(k))
+        if first < end:
+            seen = q[first - offset : end - offset], read_k[:end], read_v[:end]
+            outputs.append(attention(*seen, scale, first, sink, recent)[0])
+        page = slice(max(start, 1), end)
+        mean = k[page].mean(0).bfloat16().double()
+        read_k[page], read_v[page] = mean + four_bits(k[page] - mean), four_bits(v[page])
+    return hadamard(torch.cat(outputs))
