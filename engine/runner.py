@@ -19,7 +19,7 @@ from .device import Device, Mark
 from .logits import DeviceLogprobs, constrain, summarize
 from .messages import Logprobs
 from .sampler import Picks
-from .staging import Arrays, Graph, Tensors, upload
+from .staging import Arrays, Graph, Recordings, Tensors, upload
 from .tails import Tails
 
 SCORED_AT_ONCE = 256  # rows of vocabulary-wide logits
@@ -77,6 +77,7 @@ class Runner:
         self.last_tokens = torch.zeros(limits.rows + 1, **on_device)  # the extra one takes padding's
         self._graphs: dict[Bucket, tuple[Graph, Graph]] = {}
         self._buckets: dict[int, list[int]] = {}  # row counts, by width
+        self._recordings: Recordings | None = None
         self._forward: Forward | None = None
         self.allocate(1)
 
@@ -101,6 +102,9 @@ class Runner:
         self._graphs[bucket] = forward, sample
         self._buckets[bucket.width] = sorted([*self._buckets.get(bucket.width, []), bucket.rows])
 
+    def record_small_steps(self) -> None:
+        self._recordings = Recordings(self.device, lambda inputs: self._run_model(inputs, []))
+
     def forward(self, step: Step) -> None:
         """Also for a step with no rows, which may still edit the page tables."""
         start = self.device.mark()
@@ -115,8 +119,11 @@ class Runner:
             return
         bucket = self._bucket(step)
         arrays, expanded = self._inputs(step, bucket)
-        if bucket:
-            self._forward = Forward(start, self._graphs[bucket][0](arrays), bucket, {})
+        graph = self._graphs[bucket][0] if bucket else None
+        if self._recordings and not (graph or expanded or step.scores):
+            graph = self._recordings.find(arrays)
+        if graph:
+            self._forward = Forward(start, graph(arrays), bucket, {})
             return
         inputs = upload(self.device, arrays)
         hidden = self._run_model(inputs, expanded)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 from torch import Tensor, float32
 
+from ..kernels.cpu import replay
 from .device import Device
 
 ALIGNMENT = 4  # values; Triton compiles another kernel for a pointer that is not 16-byte aligned
@@ -12,6 +13,8 @@ _PADDING = [np.zeros(count, np.int32) for count in range(ALIGNMENT)]
 
 Arrays = Mapping[str, np.ndarray]  # of int32 or float32
 Tensors = dict[str, Tensor]
+Work = Callable[[Tensors], Tensor]
+Capture = Callable[[Callable[[], Tensor]], Callable[[], Tensor]]
 
 
 def upload(device: Device, arrays: Arrays) -> Tensors:
@@ -21,14 +24,38 @@ def upload(device: Device, arrays: Arrays) -> Tensors:
 class Graph:
     """`work`, captured once, for arrays of the names and shapes that `example` has."""
 
-    def __init__(self, device: Device, work: Callable[[Tensors], Tensor], example: Arrays) -> None:
+    def __init__(self, device: Device, work: Work, example: Arrays, capture: Capture | None = None) -> None:
         self._device, self._buffer = device, device.upload(_join(example))
         inputs = _views(self._buffer, example)
-        self._replay = device.capture(lambda: work(inputs))
+        self._replay = (capture or device.capture)(lambda: work(inputs))
 
     def __call__(self, arrays: Arrays) -> Tensor:
         self._device.upload(_join(arrays), into=self._buffer)
         return self._replay()
+
+
+class Recordings:
+    """For a CPU, where padding costs as much as real rows: graphs for the exact shapes that keep coming up."""
+
+    MAX_TOKENS = 64  # in larger steps, Python's share is small
+    SIGHTINGS = 4  # before shapes are worth the time that recording takes
+    KEPT = 64
+
+    def __init__(self, device: Device, work: Work) -> None:
+        self._device, self._work = device, work
+        self._recent: dict[tuple, Graph | int] = {}  # least recently used first
+
+    def find(self, arrays: Arrays) -> Graph | None:
+        if len(arrays["tokens"]) > self.MAX_TOKENS:
+            return None
+        shapes = tuple((name, array.shape) for name, array in arrays.items())
+        found = self._recent.pop(shapes, 0)
+        if isinstance(found, int) and (found := found + 1) == self.SIGHTINGS:
+            found = Graph(self._device, self._work, arrays, replay.capture)
+        self._recent[shapes] = found
+        if len(self._recent) > self.KEPT:
+            del self._recent[next(iter(self._recent))]
+        return None if isinstance(found, int) else found
 
 
 def _join(arrays: Arrays) -> np.ndarray:

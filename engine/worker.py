@@ -83,6 +83,8 @@ class Worker:
             warm_up.run_every_kind()
         elif not interpreted:  # loads the compiled kernels
             warm_up.run([1, min(limits.tokens, 2 * SHORT_ROW)][-limits.rows :])
+        if backend == "cpu" and shard.ranks == 1 and not settings.enforce_eager:
+            self.runner.record_small_steps()
         for bucket in graphs:
             warm_up.capture(bucket)
         self.host = HostTier(device, self.runner.arena, host_bytes, least)
