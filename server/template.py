@@ -20,7 +20,7 @@ Message = dict[str, Any]
 
 PROBE_TOOL = {
     "type": "function",
-    "function": {"name": "probe", "description": "PROBE_TOOL", "parameters": {}},
+    "function": {"name": "probe", "description": "PROBE_TOOL", "parameters": {"properties": {}}},
 }
 PROBE_CALL = {
     "id": "123456789",

@@ -61,10 +61,10 @@ class ToolFormat:
         before, after = self.call.split("ARGUMENTS")
         rules, options = {}, []
         for index, function in enumerate(functions):
-            schema = function.get("parameters") or {"additionalProperties": False}
-            rules[f"arguments{index}"] = json_rule(
-                {"type": "object", **schema}, strict=bool(function.get("strict"))
-            )
+            schema = function.get("parameters") or {"properties": {}}
+            if "properties" in schema and schema.keys().isdisjoint(("allOf", "anyOf", "oneOf", "$ref")):
+                schema = {"additionalProperties": False, **schema}  # a function takes only what it declares
+            rules[f"arguments{index}"] = json_rule({"type": "object", **schema}, bool(function.get("strict")))
             opening = spell(before.replace("NAME", function["name"]), added)
             options.append(f"{opening} arguments{index} {spell(after, added)}")
         more = f"({spell(self.separator, added)} call)*" if parallel else ""

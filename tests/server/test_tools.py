@@ -188,6 +188,7 @@ def test_forced_calls_follow_the_format(tmp_path, name, as_tokens):
     required = {"tools": TOOLS, "tool_choice": "required"}
     assert accepts(made, tmp_path, both, **required)
     assert not accepts(made, tmp_path, both.replace("city", "town"), **required)
+    assert not accepts(made, tmp_path, both.replace('```"}', '```", "more": 1}'), **required)
     assert not accepts(made, tmp_path, "Hello", **required)
     assert not accepts(made, tmp_path, both, **required, parallel_tool_calls=False)
     for function, allowed in (("now", True), ("weather", False)):
