@@ -135,11 +135,12 @@ class TritonBackend:
         shape = max(self._kinds[kind], key=lambda shape: shape.kv_heads)
         group = shape.heads // shape.kv_heads
         tile = self._tile(shape, width=None if width is None else width or 1)
+        min_keys = self._tile(shape, width=None if width is None else 1).min_keys
         width = width or max(1, (tile.queries if width is None else 16) // group)
         programs = shape.kv_heads * -(-width * group // tile.queries)
         items = max(1, self.launches.gpu.multiprocessors * tile.programs // programs)
         reach = max(sum(shape.retention) for shape in self._kinds[kind])
-        return Shares(width, items, tile.min_keys, reach)
+        return Shares(width, items, min_keys, reach)
 
     def _require_fp8(self, what: str, advice: str) -> None:
         if (found := self.launches.gpu.capability) < FIRST_WITH_FP8:

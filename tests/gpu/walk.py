@@ -10,6 +10,7 @@ import os
 import random
 import sys
 import tempfile
+from itertools import pairwise
 from pathlib import Path
 
 os.environ.pop("TRITON_INTERPRET", None)
@@ -37,31 +38,40 @@ QUANTIZED = {
     "int4": ["Llama-2-7B", "Llama-3.1-8B", "Llama-3.2-1B", "Mistral-7B-v0.1"],
 }
 SHARDED = {"Llama-3.1-70B": 4, "DeepSeek-V3": 8}
-MATMULS = {"mm", "bmm", "addmm"}
+PIPELINED = {"_paged_kernel", "_dense_kernel", "_matmul_kernel"}
+MATMULS = {"mm", "bmm", "addmm", "linear", "matmul"}
 
 
 class Operations(TorchDispatchMode):
-    """Counts torch's own launches, and refuses what the meta device accepts but a GPU does not."""
+    """Lists torch's launches among Triton's, and refuses what the meta device accepts but a GPU does not."""
 
-    count = 0
+    def __init__(self, launches):
+        super().__init__()
+        self._launches, self._seen, self._names = launches, len(launches), []
+
+    def names(self):
+        self._names += [launch.name for launch in self._launches[self._seen :]]
+        self._seen = len(self._launches)
+        return self._names
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         name = operation.overloadpacket.__name__
         tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
         assert all(x.is_meta or not x.dim() for x in tensors), f"{name} got a tensor on the host"
         assert name not in MATMULS or len({x.dtype for x in tensors}) == 1, f"{name} got mixed dtypes"
-        self.count += not (operation.is_view or "empty" in name or name == "_unsafe_view")
+        if not (operation.is_view or "empty" in name or name == "_unsafe_view"):
+            self.names().append(name)
         return operation(*args, **(kwargs or {}))
 
 
 class MetaGpu(Device):
-    """Every token that it samples is 0. `graph_sizes` are the launches in each captured graph."""
+    """Every token that it samples is 0."""
 
     has_graphs, depth = True, 2
 
     def __init__(self, launches):
         super().__init__("meta")
-        self._launches, self.graph_sizes = launches, []
+        self._launches, self.launches_per_layer = launches, 0
 
     def total_bytes(self):
         return 1 << 41
@@ -72,10 +82,10 @@ class MetaGpu(Device):
         return torch.zeros(tensor.shape, dtype=tensor.dtype)
 
     def capture(self, work):
-        before = len(self._launches)
-        with Operations() as operations:
+        with Operations(self._launches) as operations:
             result = work()
-        self.graph_sizes.append(len(self._launches) - before + operations.count)
+        writes = [place for place, name in enumerate(operations.names()) if name == "_write_kernel"]
+        self.launches_per_layer = max(self.launches_per_layer, *(b - a for a, b in pairwise(writes)), 0)
         return lambda: result
 
 
@@ -135,7 +145,7 @@ def walk(model, cache_format, capability, ranks=1, whole=False):
         | (launch.machine_code if capability == 90 else {})
         for launch in {launch.kernel.hash: launch for launch in launches}.values()
     ]
-    return {"kernels": kernels, "launches_per_layer": max(device.graph_sizes) / config["num_hidden_layers"]}
+    return {"kernels": kernels, "launches_per_layer": device.launches_per_layer}
 
 
 def problems(model, cache_format, capability, result):
@@ -150,14 +160,11 @@ def problems(model, cache_format, capability, result):
             found.append(f"{name} compiled after the warm-up")
         if kernel.get("spilled_bytes"):
             found.append(f"{name} spills {kernel['spilled_bytes']} bytes")
-        if (
-            capability == 90
-            and name in ("_paged_kernel", "_matmul_kernel")
-            and "LDGSTS.E.BYPASS.128" not in loop
-        ):
-            found.append(f"{name} has no wide asynchronous loads in its loop")
-        if any(instruction in loop for instruction in ("LDS.U8", "LDS.S8")):
-            found.append(f"{name} reads shared memory by the byte")
+        if loop and name in PIPELINED:
+            if "LDGSTS.E.BYPASS.128" not in loop:
+                found.append(f"{name} has no wide asynchronous loads in its loop")
+            if {"LDS.U8", "LDS.S8"} & loop.keys():
+                found.append(f"{name} reads shared memory by the byte")
     return found
 
 
