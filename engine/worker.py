@@ -104,27 +104,19 @@ class Worker:
             interpreted=interpreted,
         )
 
-    def announce(self, method: str, *arguments: object) -> None:
-        """Tells the ranks that follow this one, if any, to make the same call."""
-
     def forward(self, step: Step) -> None:
-        self.announce("forward", step)
         self.runner.forward(step)
 
     def sample(self, picks: Picks) -> Pending:
-        self.announce("sample", picks)
         return self.runner.sample(picks)
 
     def start_transfers(self, transfers: Sequence[Transfer]) -> None:
-        self.announce("start_transfers", transfers)
         self.host.start(transfers)
 
     def poll_transfers(self, wait: bool) -> tuple[dict[int, float | None], int]:
-        self.announce("poll_transfers", wait)
         return self.host.poll(wait)
 
     def close(self) -> None:
-        self.announce("close")
         self.host.close()
 
     def _load(

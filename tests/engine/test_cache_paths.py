@@ -140,7 +140,7 @@ def test_int4_does_not_depend_on_chunks_drafts_or_preemption(tiny, device):
     )
     plain = answer(start(tiny("llama"), device, kv_cache_dtype="int4", speculation=False), requests)
     engine = start(
-        tiny("llama"), device, kv_cache_dtype="int4", max_num_batched_tokens=21, kv_cache_tokens=320
+        tiny("llama"), device, kv_cache_dtype="int4", max_num_batched_tokens=21, kv_cache_tokens=256
     )
     engine.scheduler.drafter.time_step = lambda *timing: None
     for got, expected in zip(answer(engine, requests), plain, strict=True):
