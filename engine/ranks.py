@@ -1,23 +1,28 @@
 """Tensor parallelism. Rank 0 schedules, and the others repeat each call that it makes to its worker."""
 
+import contextlib
+import gc
 import logging
 import os
 import pickle
-import shutil
+import signal
 import subprocess
 import sys
 import tempfile
 import threading
 import time
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any, NoReturn, cast
 
 import torch
 import torch.distributed as dist
 
+from ..configs.checkpoint import Checkpoint
 from ..configs.errors import OctavoError
+from ..configs.families import read_architecture
 from ..configs.settings import EngineSettings
-from ..configs.tensors import Shard
+from ..configs.tensors import Shard, check_rank_count
 from .device import open_device
 from .worker import Worker
 
@@ -26,15 +31,17 @@ log = logging.getLogger("octavo")
 FOREVER = timedelta(days=3650)  # ranks wait for requests, and for each other's downloads
 FRAME_BYTES = 1 << 13  # most steps fit, and then take one broadcast
 HEADER = 8
+NOTICE_SECONDS = 3  # for another rank's failure to become known
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
 
 class Ranks:
     """This process's place among the ranks. When one dies, all exit: half a model cannot serve."""
 
-    def __init__(self, settings: EngineSettings, rank: int = 0, meeting_file: str | None = None) -> None:
+    def __init__(self, settings: EngineSettings, rank: int = 0, meeting_fd: int | None = None) -> None:
         size = local_size = settings.tensor_parallel_size
-        local_rank, self._children, self._closing = rank, [], False
+        local_rank, self._closing, self._abandoning = rank, False, threading.Lock()
+        self._children: list[subprocess.Popen[bytes]] = []
         if under_torchrun := dist.is_torchelastic_launched():
             rank, local_rank, local_size, world = (
                 int(os.environ[name]) for name in ("RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "WORLD_SIZE")
@@ -50,11 +57,12 @@ class Ranks:
         if not under_torchrun:
             os.environ.update(LOOPBACK)
             torch.set_num_threads(max(1, torch.get_num_threads() // size))
-            meeting_file = meeting_file or self._start_others(settings)
+            if meeting_fd is None:
+                meeting_fd = self._start_others(settings)
 
         dist.init_process_group(
             "nccl" if on_gpu else "gloo",
-            init_method=f"file://{meeting_file}" if meeting_file else "env://",
+            init_method="env://" if under_torchrun else f"file:///dev/fd/{meeting_fd}",
             rank=rank,
             world_size=size,
             device_id=self.device.torch_device if on_gpu else None,
@@ -63,8 +71,6 @@ class Ranks:
             cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=FOREVER)) for _ in range(2)
         )
         dist.barrier(self._control)
-        if self._children and meeting_file:
-            shutil.rmtree(os.path.dirname(meeting_file), ignore_errors=True)
         self._watcher = threading.Thread(target=self._watch_neighbour, daemon=True)
         self._watcher.start()
 
@@ -84,6 +90,15 @@ class Ranks:
         rest = self._broadcast(bytearray(max(0, HEADER + int.from_bytes(first[:HEADER]) - FRAME_BYTES)))
         return pickle.loads(first[HEADER:] + rest)
 
+    @contextlib.contextmanager
+    def collectives(self) -> Iterator[None]:
+        """One fails when a rank has died. The watcher then says so in a line, in place of a traceback."""
+        try:
+            yield
+        except RuntimeError:
+            self._watcher.join(NOTICE_SECONDS)
+            raise
+
     def close(self) -> None:
         """Every rank calls it."""
         self._closing = True
@@ -93,25 +108,41 @@ class Ranks:
         dist.destroy_process_group()
         for child in self._children:
             child.wait()
+            child.communicate()
+
+    def give_up(self) -> None:
+        """Ends the ranks that this one started, wherever they are, and leaves this process alive."""
+        self._closing = True
+        for child in self._children:
+            child.kill()
+        for child in self._children:
+            child.communicate()
+        if self._children and dist.get_backend() == "gloo":  # NCCL might wait for the dead
+            self._watcher.join()
+            dist.destroy_process_group()
 
     def _broadcast(self, data: bytearray) -> bytearray:
         if data:
             dist.broadcast(torch.frombuffer(data, dtype=torch.uint8), 0, self._control)
         return data
 
-    def _start_others(self, settings: EngineSettings) -> str:
-        meeting_file = os.path.join(tempfile.mkdtemp(prefix="octavo-"), "ranks")  # so that no port is needed
+    def _start_others(self, settings: EngineSettings) -> int:
+        """They meet in a file with no name, which needs no port and cannot be left behind."""
+        self._meeting = tempfile.TemporaryFile()  # noqa: SIM115
+        meeting_fd = self._meeting.fileno()
+        command = [sys.executable, "-P", "-m", __name__]
         for rank in range(1, settings.tensor_parallel_size):
-            child = subprocess.Popen([sys.executable, "-P", "-m", __name__], stdin=subprocess.PIPE, stdout=2)
+            child = subprocess.Popen(command, 0, stdin=subprocess.PIPE, stdout=2, pass_fds=[meeting_fd])
             assert child.stdin is not None
-            with child.stdin:
-                pickle.dump((settings, rank, meeting_file), child.stdin)
+            pickle.dump((settings, rank, meeting_fd), child.stdin)
             self._children.append(child)
-            # It may die before the ranks have met.
-            threading.Thread(
-                target=lambda c=child, r=rank: c.wait() and self._abandon(r), daemon=True
-            ).start()
-        return meeting_file
+            threading.Thread(target=self._watch_child, args=(child, rank), daemon=True).start()
+        return meeting_fd
+
+    def _watch_child(self, child: subprocess.Popen[bytes], rank: int) -> None:
+        """It may die before the ranks have met."""
+        if child.wait():
+            self._abandon(rank)
 
     def _watch_neighbour(self) -> None:
         """A collective on a GPU would wait for a dead rank for ever, but this wait ends with its connection."""
@@ -122,43 +153,77 @@ class Ranks:
             self._abandon(neighbour)
 
     def _abandon(self, rank: int) -> None:
-        if not self._closing:
+        if not self._closing and self._abandoning.acquire():  # never released: one thread speaks
             log.error("Rank %d has gone, so rank %d stops.", rank, self.shard.rank)
             os._exit(1)
 
 
-def follow(settings: EngineSettings, rank: int = 0, meeting_file: str | None = None) -> NoReturn:
+def follow(settings: EngineSettings, rank: int = 0, meeting_fd: int | None = None) -> NoReturn:
     """The life of every rank but the first. Under torchrun, the rank comes from the environment."""
-    ranks = Ranks(settings, rank, meeting_file)
+    # Rank 0 checks the same before the ranks meet, and would leave this one waiting.
+    checkpoint = Checkpoint.find(settings.model, settings.revision)
+    check_rank_count(read_architecture(checkpoint.read_json("config.json")), settings.tensor_parallel_size)
+    ranks = Ranks(settings, rank, meeting_fd)
     try:
-        with torch.inference_mode():
-            worker = Worker(settings, ranks.device, ranks.shard, ranks.least)
+        with torch.inference_mode(), ranks.collectives():
+            worker = Worker(settings, ranks.device, ranks.shard, ranks.least, checkpoint)
+            gc.freeze()  # a full collection in any rank would pause them all
+            for number in (signal.SIGTERM, signal.SIGINT):
+                signal.signal(number, signal.SIG_IGN)  # rank 0 needs this one while its requests drain
             method = None
             while method != "close":
                 method, arguments = ranks.receive()
                 getattr(worker, method)(*arguments)
     except OctavoError as error:
-        time.sleep(3)  # rank 0 has probably met the same error, and reports it better
+        if meeting_fd is not None:
+            time.sleep(NOTICE_SECONDS)  # rank 0 has probably met the same error, and will end this process
         log.error("Rank %d: %s", ranks.shard.rank, error)
         os._exit(1)
+    except Exception:
+        log.exception("Rank %d failed.", ranks.shard.rank)
+        os._exit(1)  # an orderly exit would wait for the others, or abort
     ranks.close()
     sys.exit(0)
+
+
+def _on_every_rank(method: Callable[..., Any]) -> Callable[..., Any]:
+    def call(self: "Leader", *arguments: object) -> Any:
+        with self.ranks.collectives():
+            self.ranks.send((method.__name__, arguments))
+            return method(self, *arguments)
+
+    return call
 
 
 class Leader(Worker):
     """Rank 0's worker."""
 
     def __init__(self, settings: EngineSettings) -> None:
-        self._ranks = ranks = Ranks(settings)
-        super().__init__(settings, ranks.device, ranks.shard, ranks.least)
+        self.ranks = ranks = Ranks(settings)
+        try:
+            with ranks.collectives():
+                super().__init__(settings, ranks.device, ranks.shard, ranks.least)
+        except BaseException:
+            ranks.give_up()
+            raise
 
-    def announce(self, method: str, *arguments: object) -> None:
-        self._ranks.send((method, arguments))
+    forward = _on_every_rank(Worker.forward)
+    sample = _on_every_rank(Worker.sample)
+    start_transfers = _on_every_rank(Worker.start_transfers)
+    poll_transfers = _on_every_rank(Worker.poll_transfers)
 
     def close(self) -> None:
-        super().close()
-        self._ranks.close()
+        _on_every_rank(Worker.close)(self)
+        self.ranks.close()
+
+
+def _die_with_parent() -> None:
+    """Even before the ranks have met. The parent writes nothing more, so the read ends when it does."""
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(1)
 
 
 if __name__ == "__main__":
-    follow(*pickle.load(sys.stdin.buffer))
+    place = pickle.load(sys.stdin.buffer)
+    threading.Thread(target=_die_with_parent, daemon=True).start()
+    follow(*place)
