@@ -68,7 +68,7 @@ def run(
     shapes, obstacle = subject.model.attention_shapes, merging.obstacle(subject.model)
     windows = sorted({max(1, int(share * length) // PAGE_TOKENS) * PAGE_TOKENS for share in WINDOW_SHARES})
     rules = list(zip(*(_rules(subject, [window]) for window in windows), strict=True))
-    if (least := _share(subject, windows[:1], length)) > keep:
+    if not (least := _share(subject, windows[:1], length)) <= keep:
         raise OctavoError(
             f"--keep {keep:g} is too little: at --length {length} the smallest budgets keep {least:.2f}."
         )

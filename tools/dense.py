@@ -9,8 +9,10 @@ import transformers
 from torch import Tensor, nn
 from torch.nn.functional import kl_div, scaled_dot_product_attention
 
+from ..configs.budget import gib
 from ..configs.errors import OctavoError
 from ..configs.retention import Retention
+from ..configs.tensors import weight_bytes
 from ..engine.device import open_device
 from ..engine.worker import DTYPES
 from ..models.sources import CheckpointSource
@@ -22,7 +24,7 @@ BLOCK = 128  # queries whose scores, or positions whose logits, exist at once
 Observer = Callable[[Tensor], None]
 
 
-def visible(retention: Retention, first: int, end: int, device: torch.device) -> Tensor:
+def _visible(retention: Retention, first: int, end: int, device: torch.device) -> Tensor:
     """[queries, keys], for the queries from `first` to `end`."""
     keys = torch.arange(end, device=device)
     queries = keys[first:, None]
@@ -51,7 +53,7 @@ def _attend(
     for first in range(0, query.shape[2], BLOCK):
         end = min(first + BLOCK, query.shape[2])
         scores = (query[0, :, first:end].float() * scaling) @ key[0, :, :end].float().mT
-        scores.masked_fill_(~visible(retention, first, end, scores.device), -torch.inf)
+        scores.masked_fill_(~_visible(retention, first, end, scores.device), -torch.inf)
         output[:, first:end] = scores.softmax(-1).to(value) @ value[0, :, :end]
         if observer:
             observer(scores)
@@ -82,11 +84,15 @@ class DenseModel:
             raise OctavoError(
                 f"{checkpoint.name} is a hybrid already. Name the checkpoint that it came from."
             )
-        CheckpointSource(checkpoint, architecture)  # transformers would fill a missing tensor with noise
         target = open_device(settings.device)
         dtype = DTYPES.get(settings.dtype) or target.best_dtype(DTYPES.get(architecture.dtype, torch.float32))
         if settings.dtype == "auto" and dtype == torch.float16:
             dtype = torch.bfloat16  # small gradients vanish in fp16
+        if (needed := weight_bytes(architecture, dtype.itemsize)) > (free := target.free_bytes()):
+            raise OctavoError(
+                f"The weights need {gib(needed)} on one device, and {target.name} has {gib(free)}."
+            )
+        CheckpointSource(checkpoint, architecture)  # transformers would fill a missing tensor with noise
         device = target.torch_device
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
@@ -110,7 +116,8 @@ class DenseModel:
     def attention(self, index: int, hidden: Tensor, module: Any = None, **options: Any) -> Tensor:
         """What the layer's attention, or `module` in its place, adds to `hidden`, the layer's input."""
         options = {"retention": self.shapes[index].retention, **options}
-        with self._autocast():
+        # Attention that is being trained keeps fp32 weights.
+        with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
             normed = self.layers[index].input_layernorm(hidden)
             module = module or self.originals[index]
             return module(normed, position_embeddings=self.rope, attention_mask=None, **options)[0]
@@ -153,7 +160,3 @@ class DenseModel:
             half = final.shape[1] // 2
             total += float(sum(self.divergences(probe.final[:, half:], final[:, half:])))
         return total / len(probes)
-
-    def _autocast(self) -> torch.autocast:
-        # Attention that is being trained keeps fp32 weights.
-        return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)

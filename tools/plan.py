@@ -2,6 +2,7 @@
 
 import math
 import shlex
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import Any, Literal, NamedTuple, get_args
@@ -9,9 +10,9 @@ from typing import Any, Literal, NamedTuple, get_args
 from rich.console import RenderableType
 
 from ..configs import budget, tensors
+from ..configs.architecture import Architecture
 from ..configs.budget import GIB
 from ..configs.errors import OctavoError
-from ..configs.layout import AttentionShape
 from ..configs.settings import CacheFormat, EngineSettings
 from ..configs.tensors import Shard, check_rank_count, rank_counts, tensor_specs
 from .output import size_text, table
@@ -88,17 +89,11 @@ class Planner:
             return None
         weights = weight_bytes(model, self.itemsize, Shard(0, ranks))
         limits = budget.batch_limits(settings, int(self.gpu.gib * GIB))
-        room = (
-            int(settings.gpu_memory_utilization * self.gpu.gib * GIB) - weights - layout.tail_bytes(*limits)
-        )
-        pages = max(0, room - self._working_bytes(limits, ranks)) // layout.page_bytes
+        taken = weights + layout.tail_bytes(*limits) + self._working_bytes(limits, ranks)
+        pages = max(0, int(settings.gpu_memory_utilization * self.gpu.gib * GIB) - taken) // layout.page_bytes
         if settings.kv_cache_tokens:
             pages = min(pages, layout.pages_holding(settings.kv_cache_tokens))
-        requests = (
-            pages
-            // layout.peak_pages(self.context, 1)
-            * (pages >= layout.peak_pages(self.context, limits.tokens))
-        )
+        admits_one = pages >= layout.peak_pages(self.context, limits.tokens)
         request_bytes = subject.request_bytes(self.context, self.itemsize, ranks)
         step_bytes = weights * self._share_read + self.batch * request_bytes
         return {
@@ -109,17 +104,15 @@ class Planner:
             "kv_bytes": self.batch * request_bytes,
             "pool_bytes": pages * layout.page_bytes,
             "tokens": layout.tokens_held(pages),
-            "requests": requests,
+            "requests": pages // layout.peak_pages(self.context, 1) if admits_one else 0,
             "decode_tokens_per_s": self.batch * self.gpu.gb_per_s * 1e9 / step_bytes,
         }
 
     def _working_bytes(self, limits: budget.BatchLimits, ranks: int) -> int:
         """An estimate of what the server measures at start: a full step's activations and logits, and slack."""
         model = self.subject.model
-        values = 6 * model.hidden_size + 3 * model.mlp_size // ranks
-        values += max(
-            layer.experts.routing.top_k * model.hidden_size if layer.experts else 0 for layer in model.layers
-        )
+        picks = max(layer.experts.routing.top_k if layer.experts else 0 for layer in model.layers)
+        values = (6 + picks) * model.hidden_size + 3 * model.mlp_size // ranks
         return limits.tokens * values * self.itemsize + 3 * limits.rows * model.vocab_size * 4 + GIB
 
     @cached_property
@@ -129,44 +122,39 @@ class Planner:
         total = sum(math.prod(spec.shape) for spec in tensor_specs(model).values())
         unread = 0 if model.tied_embeddings else model.vocab_size * model.hidden_size
         for experts in filter(None, (layer.experts for layer in model.layers)):
-            idle = (
-                experts.routing.experts * (1 - experts.routing.top_k / experts.routing.experts) ** self.batch
-            )
-            unread += idle * 3 * experts.size * model.hidden_size
+            count, picks = experts.routing.experts, experts.routing.top_k
+            unread += count * (1 - picks / count) ** self.batch * 3 * experts.size * model.hidden_size
         return 1 - unread / total
 
-    def attention_types(self) -> list[dict[str, Any]]:
-        model = self.subject.model
-        first = model.layers[0].attention
-        if latent := model.latent:
-            first = AttentionShape(
-                first.heads, 1, latent.nope_dim + first.key_dim, latent.value_dim, first.retention
-            )
-        own = {shape.kv_heads for shape in model.attention_shapes}
-        groups = next(
-            (count for count in (8, 4, 3, 2) if count < first.heads and first.heads % count == 0), 1
-        )
-        models = (
-            {"MLA (this model)" if latent else "hybrid (this model)": model} if latent or len(own) > 1 else {}
-        )
-        for count in sorted({first.heads, groups, 1} | own, reverse=True):
-            name = "MHA" if count == first.heads else "MQA" if count == 1 else f"GQA, {count} KV heads"
-            layers = tuple(
-                replace(layer, attention=replace(first, kv_heads=count, retention=layer.attention.retention))
-                for layer in model.layers
-            )
-            models[name + " (this model)" * (own == {count} and not latent)] = replace(
-                model, layers=layers, latent=None
-            )
-        subjects = {name: replace(self.subject, model=variant) for name, variant in models.items()}
-        return [
-            {
-                "attention": name,
+    def attention_types(self) -> Iterator[dict[str, Any]]:
+        def sizes(name: str, variant: Architecture) -> dict[str, Any]:
+            subject = replace(self.subject, model=variant)
+            return {
+                "attention": f"{name} (this model)" if variant == model else name,
                 "kv_bytes_per_token": subject.layout(self.itemsize).token_bytes,
                 "kv_bytes": self.batch * subject.request_bytes(self.context, self.itemsize),
             }
-            for name, subject in subjects.items()
-        ]
+
+        model, first = self.subject.model, self.subject.model.layers[0].attention
+        own, unfolded = {shape.kv_heads for shape in model.attention_shapes}, {}
+        if model.latent or len(own) > 1:
+            yield sizes("MLA" if model.latent else "hybrid", model)
+        if latent := model.latent:
+            unfolded = {
+                "key_dim": latent.nope_dim + first.key_dim,
+                "value_dim": latent.value_dim,
+                "latent": False,
+            }
+        groups = max(
+            count for count in range(1, 9) if count == 1 or (first.heads % count == 0 and count < first.heads)
+        )
+        for count in sorted({first.heads, groups, 1} | own, reverse=True):
+            name = "MHA" if count == first.heads else "MQA" if count == 1 else f"GQA, {count} KV heads"
+            layers = (
+                replace(each, attention=replace(each.attention, kv_heads=count, **unfolded))
+                for each in model.layers
+            )
+            yield sizes(name, replace(model, layers=tuple(layers), latent=None))
 
     def choose(self, priority: Priority) -> dict[str, Any] | None:
         """The fewest GPUs that hold the batch. int8 comes before more GPUs, as it changes results very little."""
@@ -195,10 +183,8 @@ class Planner:
             if isinstance(value, bool):
                 words.append(f"--{flag}" if value else f"--no-{flag}")
             else:
-                words += [
-                    f"--{flag}",
-                    ",".join(f"{each:.10g}" for each in value) if isinstance(value, list) else str(value),
-                ]
+                text = ",".join(f"{each:.10g}" for each in value) if isinstance(value, list) else str(value)
+                words += [f"--{flag}", text]
         return shlex.join(words)
 
 
@@ -226,7 +212,7 @@ def run(
         "kv_bytes": batch * subject.request_bytes(context, planner.itemsize),
         "gpu": gpu._asdict() | {"count": ranks},
         "formats": [fit for name in get_args(CacheFormat) if (fit := planner.fit(name, ranks))],
-        "attention_types": planner.attention_types(),
+        "attention_types": list(planner.attention_types()),
         "priority": priority,
         "recommended_attention": recommend_attention(priority, context),
         "command": planner.command(choice) if choice else None,
@@ -250,21 +236,14 @@ def render(report: dict[str, Any]) -> list[RenderableType]:
         [each["attention"], size_text(each["kv_bytes_per_token"]), size_text(each["kv_bytes"])]
         for each in report["attention_types"]
     ]
-    first = report["formats"][0]
+    first, capacity = report["formats"][0], ["Tokens\nthat fit", "Requests\nthat fit", "Decode limit\ntok/s"]
     return [
         f"{report['model']}: {size_text(report['weight_bytes'])} of weights, and "
         f"{size_text(report['kv_bytes'])} of cache for {load}.\n",
         table(
             f"{gpu['count']} x {gpu['name']}, each with {size_text(first['weight_bytes'])} of weights and a pool "
             f"of about {size_text(first['pool_bytes'])}",
-            [
-                "Cache format",
-                "A token",
-                "The batch",
-                "Tokens\nthat fit",
-                "Requests\nthat fit",
-                "Decode limit\ntok/s",
-            ],
+            ["Cache format", "A token", "The batch", *capacity],
             formats,
         ),
         table("With other attention", ["Attention", "A token", "The batch"], types),

@@ -97,6 +97,7 @@ def compare(
         for settings in (reference, *candidates):
             progress.update(task, description="Running the candidate" if sides else "Running the reference")
             spool.seek(0)
+            gc.collect()  # the engine measures what memory is free, so the last model must be gone
             trial, scores, retrieved = Trial(settings, max(length, context)), [], []
             with closing(trial.engine):
                 for passage in passages:
@@ -114,7 +115,6 @@ def compare(
             }
             sides.append((figures, kl, same_top))
             del trial
-            gc.collect()  # the next engine measures what memory is free
     before = sides[0][0]
     return [
         {
