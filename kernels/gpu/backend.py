@@ -12,12 +12,12 @@ from ...configs.routing import Routing
 from ..backend import Batch, Draws, ExactParts, Matrix, Region, Rope, Rows
 from . import attention, dense, matmul, pages, router, rowwise, sampling
 from .blocks import INTERPRETED, power_of_two
-from .launches import Entries, Launches, find_gpu
+from .launches import AttentionTile, Entries, Launches, find_gpu
 from .matmul import Weight
 from .pages import PagedCache
 from .plan import FIELDS, Shares, divide_step, list_seals
 
-# A group costs a launch and a merge, some 20 microseconds, in which a GPU reads about half this many tokens.
+# An estimate: a group's items and their merge take about as long as an H100 takes to read half this many tokens.
 MIN_SHARED_READS = 64 if INTERPRETED else 32768
 FIRST_WITH_FP8 = 89
 
@@ -39,7 +39,7 @@ class TritonBackend:
         self._tile = functools.cache(functools.partial(self.launches.attention, cache_format=layout.format))
         self._shares = functools.cache(self._find_shares)
         # When one token's heads fill a tile, a group has no loads to share.
-        self._groups_pay = "full" in self._kinds and self._shares("full", None).width > 1
+        self._groups_pay = "full" in self._kinds and self._shares("full", None)[1].width > 1
         self.min_shared_reads = MIN_SHARED_READS if self._groups_pay else 1 << 62
 
     def pack(self, matrix: Matrix, gated: bool = False) -> Weight:
@@ -89,8 +89,8 @@ class TritonBackend:
     def plan(self, rows: Rows) -> dict[str, np.ndarray]:
         work = {"seals": list_seals(rows)} if self._layout.format == "int4" else {}
         for kind in self._kinds:
-            narrow = self._shares(kind, rows.bucket.width if rows.bucket else 0)
-            arrays = divide_step(rows, narrow, self._shares(kind, None), kind == "full" and self._groups_pay)
+            narrow, wide = self._shares(kind, rows.bucket.width if rows.bucket else None)
+            arrays = divide_step(rows, narrow, wide, kind == "full" and self._groups_pay)
             work |= {f"{kind}.{name}": array for name, array in arrays.items()}
         return work
 
@@ -130,17 +130,22 @@ class TritonBackend:
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:
         return sampling.sample(logits, draws)
 
-    def _find_shares(self, kind: str, width: int | None) -> Shares:
-        """For wide items if `width` is None. 0 asks for as many tokens as the smallest tile holds."""
+    def _find_shares(self, kind: str, bucket_width: int | None) -> tuple[Shares, Shares]:
+        """For narrow items and wide ones. Outside a graph, a narrow item is as wide as the smallest tile."""
         shape = max(self._kinds[kind], key=lambda shape: shape.kv_heads)
-        group = shape.heads // shape.kv_heads
-        tile = self._tile(shape, width=None if width is None else width or 1)
-        min_keys = self._tile(shape, width=None if width is None else 1).min_keys
-        width = width or max(1, (tile.queries if width is None else 16) // group)
-        programs = shape.kv_heads * -(-width * group // tile.queries)
-        items = max(1, self.launches.gpu.multiprocessors * tile.programs // programs)
-        reach = max(sum(shape.retention) for shape in self._kinds[kind])
-        return Shares(width, items, min_keys, reach)
+        group, reach = shape.heads // shape.kv_heads, max(sum(shape.retention) for shape in self._kinds[kind])
+
+        def shares(width: int, tile: AttentionTile, min_keys: int) -> Shares:
+            tasks = shape.kv_heads * -(-width * group // tile.queries)
+            return Shares(
+                width, max(1, self.launches.gpu.multiprocessors * tile.programs // tasks), min_keys, reach
+            )
+
+        width, wide = bucket_width or max(1, 16 // group), self._tile(shape)
+        return (
+            shares(width, self._tile(shape, width=width), self._tile(shape, width=1).min_keys),
+            shares(max(1, wide.queries // group), wide, wide.min_keys),
+        )
 
     def _require_fp8(self, what: str, advice: str) -> None:
         if (found := self.launches.gpu.capability) < FIRST_WITH_FP8:

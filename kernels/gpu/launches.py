@@ -65,7 +65,9 @@ class Launches:
         name = "latent_" * shape.latent + "{}" + SUFFIXES[cache_format]
         scale = max(1, padded(shape.value_dim) // (512 if shape.latent else 128))
         narrow, wide = (self._fit(name.format(kind), scale) for kind in ("decode", "prefill"))
-        return narrow if width and width * shape.heads // shape.kv_heads <= narrow.queries else wide
+        # Two narrow tiles beat a wide one that is mostly empty, unless each has to load a large latent.
+        most = narrow.queries if shape.latent else max(narrow.queries, 32)
+        return narrow if width and width * shape.heads // shape.kv_heads <= most else wide
 
     def dense_attention(self) -> AttentionTile:
         return self._fit("dense", 1)
