@@ -21,7 +21,7 @@ from octavo.configs.errors import OctavoError
 from octavo.configs.sampling import Sampling
 from octavo.configs.settings import EngineSettings
 from octavo.configs.tensors import Shard
-from octavo.engine.device import Device
+from octavo.engine.device import CudaDevice, Device
 from octavo.engine.engine import Engine
 from octavo.engine.messages import Request
 from octavo.engine.worker import Worker
@@ -76,7 +76,7 @@ class MetaGpu(Device):
     def total_bytes(self):
         return 1 << 41
 
-    free_bytes = total_bytes
+    free_bytes, best_dtype = total_bytes, CudaDevice.best_dtype
 
     def download(self, tensor):
         return torch.zeros(tensor.shape, dtype=tensor.dtype)
