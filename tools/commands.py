@@ -192,8 +192,12 @@ def bench_serve(
 
 
 def bench_kernels(
-    tune: Annotated[bool, Option("--tune", help="Search for better tiles, and write the launch table.")] = False,
-    rehearse: Annotated[bool, Option("--rehearse", help="Run tiny sizes on the CPU, and write nothing.")] = False,
+    tune: Annotated[
+        bool, Option("--tune", help="Search for better tiles, and write the launch table.")
+    ] = False,
+    rehearse: Annotated[
+        bool, Option("--rehearse", help="Run tiny sizes on the CPU, and write nothing.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Time each GPU kernel against the measured copy and matmul ceilings, torch, and FlashInfer if installed."""

@@ -52,7 +52,8 @@ def _attend(
     output = value.new_empty(value.shape[1:])
     for first in range(0, query.shape[2], BLOCK):
         end = min(first + BLOCK, query.shape[2])
-        scores = (query[0, :, first:end].float() * scaling) @ key[0, :, :end].float().mT
+        with torch.autocast(query.device.type, enabled=False):
+            scores = (query[0, :, first:end].float() * scaling) @ key[0, :, :end].float().mT
         scores.masked_fill_(~_visible(retention, first, end, scores.device), -torch.inf)
         output[:, first:end] = scores.softmax(-1).to(value) @ value[0, :, :end]
         if observer:

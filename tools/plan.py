@@ -214,7 +214,8 @@ def run(
         "formats": [fit for name in get_args(CacheFormat) if (fit := planner.fit(name, ranks))],
         "attention_types": list(planner.attention_types()),
         "priority": priority,
-        "recommended_attention": recommend_attention(priority, context),
+        # The tree knows only head counts, and MLA keeps every head for about the cache of two.
+        "recommended_attention": "MLA" if model.latent else recommend_attention(priority, context),
         "command": planner.command(choice) if choice else None,
     }
 

@@ -35,6 +35,17 @@ def test_entropy_is_that_of_transformers_attention_maps(reading, variant, tmp_pa
     assert f"{expected[1, 2]:.1f}" in ElementTree.parse(tmp_path / "map.svg").getroot().itertext()
 
 
+@pytest.mark.parametrize("variant", ["mixed-windows", "deepseek-lite"])
+def test_bfloat16_gives_nearly_the_same_entropy(reading, variant):
+    exact, rounded = (
+        analyze.run(EngineSettings(model=reading(variant), dtype=dtype), (), 320, 2, keep=0.9)["layers"]
+        for dtype in ("float32", "bfloat16")
+    )
+    assert [each["entropy"] for each in rounded] == pytest.approx(
+        [each["entropy"] for each in exact], abs=0.05
+    )
+
+
 def test_the_fitted_budgets_cost_in_the_engine_what_analyze_says(reading):
     model = reading("llama")
     budgets = analyze.run(settings_for(model), (), 512, 2, keep=0.5)["budgets"].values()

@@ -64,7 +64,7 @@ def test_the_smaller_formats_hold_more_of_llama_3_8b_on_an_h100():
 
 def test_formats_that_the_model_or_gpu_lacks_are_left_out():
     report = planned("DeepSeek-V2-Lite", "a100 80gb")
-    assert report["kv_bytes_per_token"] == 31_104
+    assert (report["kv_bytes_per_token"], report["recommended_attention"]) == (31_104, "MLA")
     assert [each["format"] for each in report["formats"]] == ["auto", "int8"]
 
 
