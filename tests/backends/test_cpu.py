@@ -82,10 +82,10 @@ def test_threads_keep_to_the_containers_quota(tmp_path, monkeypatch, files, expe
 
 NORM = """
 import torch
-from octavo.kernels.cpu import launch, layers
+from octavo.kernels.cpu import jobs, launch, layers
 x, out = torch.full((1, 16), 2.0), torch.empty(16)
 launch.Team(torch.float32).launch(layers.norm, 1, x.data_ptr(), 0, 0, 0, 0, 0, x.data_ptr(), out.data_ptr(), 1, 16, 0)
-print(out[0].item(), launch._compile(launch._work, launch.types.CPointer(launch.types.int64)).cache_hits)
+print(out[0].item(), jobs.compile_function(launch._work, launch.types.CPointer(launch.types.int64)).cache_hits)
 """
 
 
