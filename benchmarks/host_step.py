@@ -60,9 +60,7 @@ def milliseconds(folder: str, shared: int) -> list[float]:
     prefix = dice.choices(range(64), k=shared)
     for request in range(ROWS):
         prompt = prefix + dice.choices(range(64), k=dice.randrange(50, 1500))
-        engine.submit(
-            Request(request, prompt, Sampling(2 * STEPS, temperature=0.7, top_p=0.9, stop_ids=[63]))
-        )
+        engine.submit(Request(request, prompt, Sampling(2 * STEPS, temperature=0.7, top_p=0.9, stop_ids=[63])))
     while len(engine.step().tokens) < ROWS:
         pass
     times = []
@@ -84,9 +82,7 @@ def main() -> None:
         Path(folder, "config.json").write_text(json.dumps(CONFIG))
         for label, shared in (("separate prompts", 0), ("one shared 8K prefix", 8192)):
             times = milliseconds(folder, shared)
-            print(
-                f"{label}: mean {statistics.mean(times):.2f} ms, p99 {statistics.quantiles(times, n=100)[98]:.2f} ms"
-            )
+            print(f"{label}: mean {statistics.mean(times):.2f} ms, p99 {statistics.quantiles(times, n=100)[98]:.2f} ms")
 
 
 if __name__ == "__main__":

@@ -29,9 +29,7 @@ def gib(nbytes: float) -> str:
     return f"{nbytes / GIB:.1f} GiB" if nbytes >= GIB else f"{nbytes / (1 << 20):.1f} MiB"
 
 
-def cache_layout(
-    settings: EngineSettings, model: Architecture, itemsize: int, shard: Shard = WHOLE
-) -> CacheLayout:
+def cache_layout(settings: EngineSettings, model: Architecture, itemsize: int, shard: Shard = WHOLE) -> CacheLayout:
     shapes = [shard.attention(shape) for shape in model.attention_shapes]
     if settings.kv_cache_dtype == "int4" and (model.latent or shapes[0].key_dim % 16):
         raise OctavoError(
@@ -86,23 +84,16 @@ def host_tier_bytes(settings: EngineSettings, layout: CacheLayout, on_gpu: bool,
         most = MOST_PAGES * layout.page_bytes * settings.tensor_parallel_size
         return min(int(room * HOST_TIER_SHARE), most) if on_gpu and settings.prefix_caching else 0
     if settings.host_cache_gb and not settings.prefix_caching:
-        raise OctavoError(
-            "--host-cache-gb needs prefix caching: offloaded pages are found through its index."
-        )
+        raise OctavoError("--host-cache-gb needs prefix caching: offloaded pages are found through its index.")
     if settings.host_cache_gb * GIB > room:
-        raise OctavoError(
-            f"--host-cache-gb {settings.host_cache_gb:g} is more than the {gib(room)} of free RAM."
-        )
+        raise OctavoError(f"--host-cache-gb {settings.host_cache_gb:g} is more than the {gib(room)} of free RAM.")
     return int(settings.host_cache_gb * GIB)
 
 
 def free_ram() -> int:
     """What this process may still allocate, inside its container's limit. File cache counts as free."""
     free = psutil.virtual_memory().available
-    for folder, limit_file, used_key in (
-        ("", "memory.max", "anon"),
-        ("memory", "memory.limit_in_bytes", "total_rss"),
-    ):
+    for folder, limit_file, used_key in (("", "memory.max", "anon"), ("memory", "memory.limit_in_bytes", "total_rss")):
         limit = CGROUP / folder / limit_file
         if limit.is_file() and (text := limit.read_text().strip()).isdigit():
             stat = limit.with_name("memory.stat")

@@ -33,9 +33,7 @@ class Checkpoint:
         folder = Path(name).expanduser()
         if not folder.is_dir():
             if folder.exists() or name.startswith((".", "/", "~")):
-                raise OctavoError(
-                    f"{name} is not a folder. Name a checkpoint's folder or a model on the hub."
-                )
+                raise OctavoError(f"{name} is not a folder. Name a checkpoint's folder or a model on the hub.")
             folder = _download(name, revision, list(SMALL_FILES))
         if not (folder / "config.json").is_file():
             raise OctavoError(f"{name} has no config.json, so it is not a checkpoint that Octavo can load.")

@@ -3,15 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, Literal, NoReturn
 
-from pydantic import (
-    AliasChoices,
-    BaseModel,
-    Field,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    ValidationError,
-)
+from pydantic import AliasChoices, BaseModel, Field, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
 
 from .architecture import Architecture, Experts, Latent, Layer, WeightFormat
 from .errors import OctavoError
@@ -29,8 +21,7 @@ FAMILY_DEFAULTS: dict[str, dict[str, Any]] = {
     "llama": {},
     "mistral": _MISTRAL,
     "ministral": _MISTRAL,
-    "mixtral": _MISTRAL
-    | {"sliding_window": None, "rope_theta": 1e6, "rms_norm_eps": 1e-5, "norm_topk_prob": True},
+    "mixtral": _MISTRAL | {"sliding_window": None, "rope_theta": 1e6, "rms_norm_eps": 1e-5, "norm_topk_prob": True},
     "qwen2": _QWEN,
     "qwen3": _QWEN | {"head_dim": 128},
     "deepseek_v2": {"n_shared_experts": 2},
@@ -67,7 +58,10 @@ class ModelConfig(BaseModel):
     attention_bias: bool = False
     mlp_bias: bool = False
     dtype: str | None = Field(default=None, validation_alias=AliasChoices("dtype", "torch_dtype"))
-    quantization_config: dict[str, Any] | None = None
+    quantization_config: dict[str, Any] | None = Field(
+        default=None, validation_alias=AliasChoices("quantization_config", "compression_config")
+    )
+    dual_chunk_attention_config: dict[str, PositiveInt] | None = None
 
     rope_theta: float = 10000
     rope_scaling: dict[str, Any] | None = None
@@ -124,9 +118,7 @@ def read_architecture(raw: Mapping[str, Any]) -> Architecture:
     latent, softmax_scale = None, shapes[0].key_dim ** -0.5
     if shapes[0].latent:
         latent = Latent(config.q_lora_rank, config.qk_nope_head_dim, config.v_head_dim)
-        softmax_scale = (latent.nope_dim + shapes[0].key_dim) ** -0.5 * rope.yarn_gain(
-            rope.mscale_all_dim
-        ) ** 2
+        softmax_scale = (latent.nope_dim + shapes[0].key_dim) ** -0.5 * rope.yarn_gain(rope.mscale_all_dim) ** 2
     experts, first, every = _experts(config), config.first_k_dense_replace, config.moe_layer_freq
     return Architecture(
         family=family,
@@ -141,7 +133,7 @@ def read_architecture(raw: Mapping[str, Any]) -> Architecture:
         rope=rope,
         softmax_scale=softmax_scale,
         norm_eps=config.rms_norm_eps,
-        max_length=max(config.max_position_embeddings, rope.scaled_length),
+        max_length=_max_length(config),
         tied_embeddings=config.tie_word_embeddings,
         qkv_bias=config.attention_bias or family == "qwen2",
         output_bias=config.attention_bias and family != "qwen2",
@@ -175,9 +167,7 @@ def _rope(config: ModelConfig) -> RopeSpec:
 def _attention_shapes(config: ModelConfig) -> list[AttentionShape]:
     layers, heads = config.num_hidden_layers, config.num_attention_heads
     if config.model_type.startswith("deepseek"):
-        return [
-            AttentionShape(heads, 1, config.qk_rope_head_dim, config.kv_lora_rank, Retention(), True)
-        ] * layers
+        return [AttentionShape(heads, 1, config.qk_rope_head_dim, config.kv_lora_rank, Retention(), True)] * layers
 
     kv_heads = config.num_key_value_heads or heads
     kv_heads = kv_heads if isinstance(kv_heads, list) else [kv_heads] * layers
@@ -195,9 +185,7 @@ def _attention_shapes(config: ModelConfig) -> list[AttentionShape]:
         if len(sliding) != layers or (any(sliding) and window is None):
             _refuse(f"layer_types needs {layers} entries, and a sliding_window if any of them slides")
     else:
-        sliding = [
-            config.model_type != "llama" and layer >= config.max_window_layers for layer in range(layers)
-        ]
+        sliding = [config.model_type != "llama" and layer >= config.max_window_layers for layer in range(layers)]
     # A window as long as the context hides nothing, and full attention can share prefix reads.
     rule = Retention(recent=window) if window and window < _max_length(config) else Retention()
     return [
@@ -207,7 +195,9 @@ def _attention_shapes(config: ModelConfig) -> list[AttentionShape]:
 
 
 def _max_length(config: ModelConfig) -> int:
-    return max(config.max_position_embeddings, _rope(config).scaled_length)
+    length = max(config.max_position_embeddings, _rope(config).scaled_length)
+    # Past its trained length, Qwen2.5-1M needs an attention of its own.
+    return (config.dual_chunk_attention_config or {}).get("original_max_position_embeddings", length)
 
 
 def _experts(config: ModelConfig) -> Experts | None:
@@ -226,9 +216,7 @@ def _experts(config: ModelConfig) -> Experts | None:
     # DeepSeek-V2 renormalizes or scales, never both.
     scale = 1.0 if renormalize and config.model_type == "deepseek_v2" else config.routed_scaling_factor
     return Experts(
-        routing=Routing(
-            count, top_k, config.scoring_func, groups, top_groups, 2 if biased else 1, renormalize, scale
-        ),
+        routing=Routing(count, top_k, config.scoring_func, groups, top_groups, 2 if biased else 1, renormalize, scale),
         size=size,
         shared_size=size * (config.n_shared_experts or 0),
         selection_bias=biased,
@@ -249,7 +237,9 @@ def _weight_format(quantization: Mapping[str, Any] | None) -> WeightFormat:
         rules = [group.get("weights") or {} for group in quantization.get("config_groups", {}).values()]
         kinds = {f"{rule.get('type')}{rule.get('num_bits')} by {rule.get('strategy')}" for rule in rules}
         found = f"compressed-tensors {', '.join(sorted(kinds))}"
-        if kinds and kinds <= {"float8 by tensor", "float8 by channel", "float8 by block"}:
+        if (sparsity := (quantization.get("sparsity_config") or {}).get("format", "dense")) != "dense":
+            found = f"compressed-tensors {sparsity}"
+        elif kinds and kinds <= {"float8 by tensor", "float8 by channel", "float8 by block"}:
             blocks = [rule.get("block_structure") for rule in rules]
     if blocks is None or any(block not in (None, [128, 128]) for block in blocks):
         _refuse(

@@ -19,11 +19,7 @@ def apply_layer_budgets(settings: EngineSettings, shapes: list[AttentionShape]) 
 
     def limited(rule: Retention, budget: int) -> Retention:
         # A layer with a window of its own was trained without sinks.
-        return (
-            Retention(SINK_TOKENS, budget - SINK_TOKENS)
-            if rule.is_full
-            else Retention(0, min(rule.recent, budget))
-        )
+        return Retention(SINK_TOKENS, budget - SINK_TOKENS) if rule.is_full else Retention(0, min(rule.recent, budget))
 
     return [
         replace(shape, retention=limited(shape.retention, budgets[layer * len(budgets) // len(shapes)]))

@@ -93,9 +93,7 @@ def plan_layout(shapes: Sequence[AttentionShape], cache_format: CacheFormat, ite
     one_token = [_aligned(size // PAGE_TOKENS) for size in exact]
     first_lanes = _first_fit(range(len(shapes)), one_token, page_bytes)
     first_tokens = _slices(shapes, one_token, first_lanes, len(lanes))
-    return CacheLayout(
-        "int4", layers, (*rules, *[FIRST_TOKEN] * len(first_lanes)), page_bytes, first_tokens, tails
-    )
+    return CacheLayout("int4", layers, (*rules, *[FIRST_TOKEN] * len(first_lanes)), page_bytes, first_tokens, tails)
 
 
 def _pack_lanes(rules: Sequence[Retention], sizes: Sequence[int]) -> list[list[int]]:
@@ -108,8 +106,7 @@ def _pack_lanes(rules: Sequence[Retention], sizes: Sequence[int]) -> list[list[i
         return len(lanes) * max(sum(sizes[layer] for layer in lane) for lane in lanes) * 1.01 ** len(lanes)
 
     packings = (
-        [lane for layers in by_rule for lane in _first_fit(layers, sizes, capacity)]
-        for capacity in sorted(capacities)
+        [lane for layers in by_rule for lane in _first_fit(layers, sizes, capacity)] for capacity in sorted(capacities)
     )
     return min(packings, key=cost)
 

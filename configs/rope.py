@@ -25,6 +25,7 @@ class RopeSpec(BaseModel):
     beta_slow: PositiveFloat = 1
     truncate: bool = True
     attention_factor: PositiveFloat | None = None
+    attn_factor: PositiveFloat = 1  # DeepSeek-R1-0528-Qwen3-8B's cancels the gain; transformers ignores the key
     mscale: float = 0
     mscale_all_dim: float = 0
 
@@ -44,7 +45,7 @@ class RopeSpec(BaseModel):
             return self.attention_factor
         if self.mscale and self.mscale_all_dim:
             return self.yarn_gain(self.mscale) / self.yarn_gain(self.mscale_all_dim)
-        return self.yarn_gain(1)
+        return self.yarn_gain(1) * self.attn_factor if self.rope_type == "yarn" else 1.0
 
     @property
     def scaled_length(self) -> int:

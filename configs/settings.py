@@ -28,9 +28,7 @@ class EngineSettings(BaseModel):
         default=None, ge=2, description="Tokens in a prompt and its output. Fitted to the model and the pool."
     )
     max_num_seqs: int | None = Field(default=None, ge=1, le=4096, description="Sequences that run at once.")
-    max_num_batched_tokens: int | None = Field(
-        default=None, ge=1, le=1 << 17, description="Tokens in a step."
-    )
+    max_num_batched_tokens: int | None = Field(default=None, ge=1, le=1 << 17, description="Tokens in a step.")
     gpu_memory_utilization: float = Field(
         default=0.92, gt=0, le=1, description="The share of the GPU's memory that Octavo may fill."
     )
@@ -43,14 +41,10 @@ class EngineSettings(BaseModel):
         description="Tokens that each band of layers keeps, from the lowest (256,768,1536), or shares (0.1,0.3,0.6).",
     )
     layer_budget_total: int | None = Field(
-        default=None,
-        ge=1,
-        description="The tokens that the shares in --layer-budgets divide among the bands.",
+        default=None, ge=1, description="The tokens that the shares in --layer-budgets divide among the bands."
     )
     host_cache_gb: float | None = Field(
-        default=None,
-        ge=0,
-        description="GiB of RAM for evicted pages. A share of the RAM on a GPU, 0 on a CPU.",
+        default=None, ge=0, description="GiB of RAM for evicted pages. A share of the RAM on a GPU, 0 on a CPU."
     )
     prefix_caching: bool = Field(default=True, description="Reuse the pages of prefixes seen before.")
     prefix_attention: bool = Field(default=True, description="Read a shared prefix once for all its rows.")

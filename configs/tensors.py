@@ -40,8 +40,7 @@ class TensorSpec(NamedTuple):
 
     def spans(self, shard: Shard) -> tuple[range, ...]:
         return tuple(
-            shard.span(size, self.grain) if axis == self.axis else range(size)
-            for axis, size in enumerate(self.shape)
+            shard.span(size, self.grain) if axis == self.axis else range(size) for axis, size in enumerate(self.shape)
         )
 
 
@@ -49,9 +48,7 @@ def tensor_specs(model: Architecture) -> dict[str, TensorSpec]:
     """By published name. FP8 scales are not listed."""
     hidden, specs = model.hidden_size, dict[str, TensorSpec]()
 
-    def linear(
-        name: str, rows: int, columns: int, axis: int | None, grain: int = 1, bias: bool = False
-    ) -> None:
+    def linear(name: str, rows: int, columns: int, axis: int | None, grain: int = 1, bias: bool = False) -> None:
         # kv_b_proj is absorbed into per-head products, which need it unquantized.
         quantized = model.weight_format != "plain" and not name.endswith("kv_b_proj")
         specs[f"{name}.weight"] = TensorSpec((rows, columns), axis, grain, quantized)
@@ -120,8 +117,7 @@ def weight_bytes(model: Architecture, itemsize: int, shard: Shard = WHOLE, keep_
     per_fp8_value = 1 + 4 / FP8_BLOCK if model.weight_format == "fp8_block" else 1
     return int(
         sum(
-            math.prod(map(len, spec.spans(shard)))
-            * (per_fp8_value if spec.quantized and keep_fp8 else itemsize)
+            math.prod(map(len, spec.spans(shard))) * (per_fp8_value if spec.quantized and keep_fp8 else itemsize)
             for spec in tensor_specs(model).values()
         )
     )
@@ -135,13 +131,9 @@ def rank_counts(model: Architecture) -> list[int]:
     value_dim = model.latent.value_dim if model.latent else model.layers[0].attention.value_dim
 
     def divides(ranks: int) -> bool:
-        splits_a_block = (
-            model.weight_format == "fp8_block" and ranks > 1 and heads // ranks * value_dim % FP8_BLOCK
-        )
+        splits_a_block = model.weight_format == "fp8_block" and ranks > 1 and heads // ranks * value_dim % FP8_BLOCK
         kv_heads = (shape.kv_heads for shape in model.attention_shapes)
-        return not (
-            heads % ranks or splits_a_block or any(count % ranks and ranks % count for count in kv_heads)
-        )
+        return not (heads % ranks or splits_a_block or any(count % ranks and ranks % count for count in kv_heads))
 
     return [ranks for ranks in range(1, min(heads, most) + 1) if divides(ranks)]
 

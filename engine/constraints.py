@@ -22,55 +22,61 @@ class Constraints:
 
     def __init__(self, prompt: Sequence[int], sampling: Sampling, matcher: Matcher | None) -> None:
         self.sampling, self.matcher = sampling, matcher
-        self._penalizes = sampling.penalizes
         self._generated = 0
-        self._places: dict[int, int] = {}
-        self._tokens = np.empty(0, np.int32)
-        self._columns = np.empty(
-            (3, 0), np.float32
-        )  # the bias, whether in the prompt, the count in the output
+        self._in_output: set[int] = set()
+        self._places: dict[int, int] = {}  # of each token in `_edits`, which has room to grow
+        self._edits = Edits(np.empty(0, np.int32), np.empty(0, np.float32), np.empty(0, np.float32))
         self._stop_places = self._place(sampling.stop_ids if sampling.min_tokens else ())
         places = self._place(list(sampling.logit_bias))
-        self._columns[0, places] = list(sampling.logit_bias.values())
+        self._edits.shift[places] = list(sampling.logit_bias.values())
         places = self._place(list(set(prompt)) if sampling.repetition_penalty != 1 else ())
-        self._columns[1, places] = 1
+        self._edits.divisor[places] = sampling.repetition_penalty
 
     @property
     def needs_history(self) -> bool:
         """Whether the last token must reach the host before the next can be sampled."""
-        return self._penalizes or self.matcher is not None or self._generated < self.sampling.min_tokens
+        return self.sampling.penalizes or self.matcher is not None or self._generated < self.sampling.min_tokens
 
     @property
     def has_edits(self) -> bool:
-        return self._penalizes or bool(self.sampling.logit_bias) or self._generated < self.sampling.min_tokens
+        return bool(self.sampling.penalizes or self.sampling.logit_bias) or self._generated < self.sampling.min_tokens
 
     def advance(self, tokens: Sequence[int]) -> None:
         self._generated += len(tokens)
-        for token in tokens:
-            if self._penalizes:
-                [place] = self._place([token])
-                self._columns[2, place] += 1
-            if self.matcher:
+        if self.sampling.penalizes:
+            self._place([token for token in tokens if token not in self._places])
+            self._penalize(self._edits, tokens, self._in_output)
+        if self.matcher:
+            for token in tokens:
                 self.matcher.advance(token)
 
     def edits(self, drafts: Sequence[int]) -> Edits:
         """For the token that follows the output so far and these drafts."""
+        too_early = self._generated + len(drafts) < self.sampling.min_tokens
+        drafts = drafts if self.sampling.penalizes else ()
+        self._place(drafts)
+        (tokens, divisor, shift), count = self._edits, len(self._places)
+        edits = Edits(tokens[:count], divisor[:count], shift[:count])
+        if drafts or too_early:
+            edits = Edits(*map(np.copy, edits))
+            self._penalize(edits, drafts, self._in_output.intersection(drafts))
+            edits.shift[self._stop_places if too_early else []] = -np.inf
+        return edits
+
+    def _penalize(self, edits: Edits, tokens: Sequence[int], seen: set[int]) -> None:
         sampling = self.sampling
-        drafted = self._place(drafts if self._penalizes else ())
-        bias, in_prompt, counts = self._columns[:, : len(self._places)]
-        if drafted:
-            counts = counts + np.bincount(drafted, minlength=len(counts)).astype(np.float32)
-        shift = bias - sampling.frequency_penalty * counts - sampling.presence_penalty * np.minimum(counts, 1)
-        if self._generated + len(drafts) < sampling.min_tokens:
-            shift[self._stop_places] = -np.inf
-        divisor = np.where(in_prompt + counts, np.float32(sampling.repetition_penalty), np.float32(1))
-        return Edits(self._tokens[: len(shift)], divisor, shift)
+        for token in tokens:
+            place = self._places[token]
+            edits.divisor[place] = sampling.repetition_penalty
+            edits.shift[place] -= sampling.frequency_penalty + sampling.presence_penalty * (token not in seen)
+            seen.add(token)
 
     def _place(self, tokens: Sequence[int]) -> list[int]:
+        if not tokens:
+            return []
         places = [self._places.setdefault(token, len(self._places)) for token in tokens]
-        if len(self._places) > len(self._tokens):
-            self._tokens = np.pad(self._tokens, (0, len(self._places)))
-            self._columns = np.pad(self._columns, ((0, 0), (0, len(self._places))))
-        if places:
-            self._tokens[places] = tokens
+        if (count := len(self._places)) > len(self._edits.tokens):
+            columns = zip(self._edits, (0, 1, 0), strict=True)
+            self._edits = Edits(*(np.pad(column, (0, count), constant_values=fill) for column, fill in columns))
+        self._edits.tokens[places] = tokens
         return places

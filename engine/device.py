@@ -98,15 +98,11 @@ class CudaDevice(Device):
 
     def __init__(self, index: int = 0) -> None:
         if index >= (found := torch.cuda.device_count()):
-            raise OctavoError(
-                f"This needs {index + 1} CUDA device(s), and torch {torch.__version__} finds {found}."
-            )
+            raise OctavoError(f"This needs {index + 1} CUDA device(s), and torch {torch.__version__} finds {found}.")
         super().__init__(f"cuda:{index}")
         torch.cuda.set_device(index)
         self.name = torch.cuda.get_device_name()
-        self._streams = {
-            to_host: torch.cuda.Stream() for to_host in (False, True)
-        }  # PCIe runs both ways at once
+        self._streams = {to_host: torch.cuda.Stream() for to_host in (False, True)}  # PCIe runs both ways at once
         self._capture_stream = torch.cuda.Stream()
         self._graph_pool = torch.cuda.graph_pool_handle()
 
@@ -159,15 +155,12 @@ class CudaDevice(Device):
             return start, self.mark()
 
     def capture(self, work: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        # Not torch.cuda.graph, which collects garbage and empties the allocator's cache for every graph.
         graph, stream = torch.cuda.CUDAGraph(), self._capture_stream
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             work()  # compiles kernels and sets up cuBLAS on this stream, which a capture may not do
-            stream.synchronize()
-            graph.capture_begin(self._graph_pool, capture_error_mode="thread_local")
+        with torch.cuda.graph(graph, self._graph_pool, stream, capture_error_mode="thread_local"):
             result = work()
-            graph.capture_end()
         torch.cuda.current_stream().wait_stream(stream)
 
         def replay() -> Tensor:
@@ -178,8 +171,4 @@ class CudaDevice(Device):
 
 
 def open_device(choice: str, index: int = 0) -> Device:
-    return (
-        CudaDevice(index)
-        if choice == "cuda" or (choice == "auto" and torch.cuda.is_available())
-        else Device()
-    )
+    return CudaDevice(index) if choice == "cuda" or (choice == "auto" and torch.cuda.is_available()) else Device()

@@ -38,9 +38,7 @@ class Engine:
             check_rank_count(model, settings.tensor_parallel_size)
             self.worker = worker = Leader(settings)
         else:
-            self.worker = worker = Worker(
-                settings, device or open_device(settings.device), checkpoint=checkpoint
-            )
+            self.worker = worker = Worker(settings, device or open_device(settings.device), checkpoint=checkpoint)
         self.info, self.depth = worker.info, worker.device.depth
         shares_reads = settings.prefix_attention and any(lane.is_full for lane in worker.layout.lanes)
         self.scheduler = Scheduler(
@@ -60,14 +58,12 @@ class Engine:
         self._compiling: dict[int, tuple[Request, Future[Matcher]]] = {}
         self._pending: deque[Pending] = deque()
         self._digested_at = 0.0
+        self._host_is_growing = self.info.host_pages > 0
 
     @property
     def busy(self) -> bool:
         return bool(
-            self.scheduler.sequences
-            or self._pending
-            or self._compiling
-            or self.scheduler.cache.offload.in_flight
+            self.scheduler.sequences or self._pending or self._compiling or self.scheduler.cache.offload.in_flight
         )
 
     def submit(self, request: Request) -> None:
@@ -97,7 +93,7 @@ class Engine:
         self._sampler.admit(step.admissions)
         self.worker.forward(step)
         if launched := len(step.slots) > 0:
-            if self._pending and self._sampler.needs_history:
+            if self._pending and self._sampler.needs_history(step):
                 self._digest(outputs)  # while the device runs the forward pass
             self._pending.append(self.worker.sample(self._sampler.plan(step)))
         if step.transfers:
@@ -154,16 +150,14 @@ class Engine:
             if future.done():
                 del self._compiling[request.id]
                 if error := future.exception():
-                    outputs.finished[request.id] = Finish(
-                        "error", str(error), isinstance(error, RequestError)
-                    )
+                    outputs.finished[request.id] = Finish("error", str(error), isinstance(error, RequestError))
                 else:
                     self._enqueue(request, future.result())
 
     def _finish_transfers(self, wait: bool) -> None:
         offload = self.scheduler.cache.offload
-        if offload.in_flight or offload.host.size < self.info.host_pages:
-            ended, host_pages = self.worker.poll_transfers(wait)
+        if offload.in_flight or self._host_is_growing:
+            ended, host_pages, self._host_is_growing = self.worker.poll_transfers(wait)
             offload.host.grow(host_pages)
             for transfer, seconds in ended.items():
                 self.scheduler.finish_transfer(transfer, seconds)
@@ -173,9 +167,7 @@ class Engine:
         broken = [request for request, scores in result.scores.items() if np.isnan(scores.chosen).any()]
         # The time since the last result counts too: a step with drafts cannot overlap with its neighbours.
         earlier, self._digested_at = self._digested_at, time.perf_counter()
-        progress = self.scheduler.commit(
-            result.tokens, broken, max(result.seconds, self._digested_at - earlier)
-        )
+        progress = self.scheduler.commit(result.tokens, broken, max(result.seconds, self._digested_at - earlier))
         outputs.started, outputs.tokens = progress.started, progress.tokens
         outputs.prompt_logprobs = {request: result.scores[request] for request in progress.scored}
         for request, first in progress.first_sample.items():

@@ -4,9 +4,11 @@ import logging
 import threading
 from collections.abc import Callable, Sequence
 from operator import getitem
+from typing import NamedTuple
 
 from torch import Tensor
 
+from ..configs.budget import free_ram
 from ..scheduler.step import Transfer
 from .device import Device, Mark
 
@@ -18,6 +20,14 @@ RUNNING, FAILED, DONE = range(3)  # in this order, the least over the ranks is t
 Least = Callable[[list[int]], list[int]]  # the smallest of each number over all ranks
 
 
+class Polled(NamedTuple):
+    """True of every rank."""
+
+    ended: dict[int, float | None]  # the seconds that each transfer took, or None if it failed
+    pages: int  # ready for use
+    growing: bool
+
+
 class HostTier:
     """Pinning is slow, so a thread does it slab by slab while requests are already being served."""
 
@@ -26,9 +36,7 @@ class HostTier:
         page_bytes = arena.shape[1]
         slab_bytes = max(SLAB_BYTES, 1 << page_bytes.bit_length())
         slabs, rest = divmod(nbytes, slab_bytes)
-        sizes = [slab_bytes] * slabs + [
-            1 << bit for bit in reversed(range(rest.bit_length())) if rest >> bit & 1
-        ]
+        sizes = [slab_bytes] * slabs + [1 << bit for bit in reversed(range(rest.bit_length())) if rest >> bit & 1]
         self._slab_sizes = [size for size in sizes if size >= page_bytes]
         self.planned_pages = sum(size // page_bytes for size in self._slab_sizes)
         self.pages: list[tuple[Tensor, int]] = []  # (slab, row)
@@ -47,24 +55,20 @@ class HostTier:
                 log.warning("A copy between the tiers failed, so its pages will be computed again: %s", error)
                 self._copying[transfer.id] = None
 
-    def poll(self, wait: bool) -> tuple[dict[int, float | None], int]:
-        """The seconds that each ended transfer took (None if it failed), and the pages that are ready for use.
-
-        Both hold for every rank. `wait` waits for the oldest transfer.
-        """
+    def poll(self, wait: bool) -> Polled:
+        """`wait` waits for the oldest transfer."""
         if wait and (oldest := next(iter(self._copying.values()), None)):
             oldest[1].synchronize()
         states = [
-            FAILED if marks is None else DONE if marks[1].query() else RUNNING
-            for marks in self._copying.values()
+            FAILED if marks is None else DONE if marks[1].query() else RUNNING for marks in self._copying.values()
         ]
-        *states, pages = self._least([*states, len(self.pages)])
+        *states, pages, planned = self._least([*states, len(self.pages), self.planned_pages])
         ended = {}
         for transfer, state in zip(list(self._copying), states, strict=True):
             if state != RUNNING:
                 marks = self._copying.pop(transfer)
                 ended[transfer] = marks[0].elapsed_time(marks[1]) / 1000 if marks and state == DONE else None
-        return ended, pages
+        return Polled(ended, pages, pages < planned)
 
     def close(self) -> None:
         self._closing.set()
@@ -74,15 +78,18 @@ class HostTier:
 
     def _pin(self) -> None:
         page_bytes = self._arena.shape[1]
+        # Pinned memory cannot be reclaimed, and servers that started together all counted on the same RAM.
+        floor = (free_ram() - sum(self._slab_sizes)) // 3
         for size in self._slab_sizes:
             if self._closing.is_set():
                 return
             try:
+                if free_ram() - size < floor:
+                    raise MemoryError("the RAM has run low")
                 slab = self._device.allocate_host(size)
-            except RuntimeError as error:
-                log.warning(
-                    "The host tier stops at %d of %d pages: %s", len(self.pages), self.planned_pages, error
-                )
+            except (MemoryError, RuntimeError) as error:
+                log.warning("The host tier stops at %d of %d pages: %s", len(self.pages), self.planned_pages, error)
+                self.planned_pages = len(self.pages)
                 return
             slab = slab[: size // page_bytes * page_bytes].view(-1, page_bytes)
             self.pages += [(slab, row) for row in range(len(slab))]

@@ -51,9 +51,7 @@ class Ranks:
         self.shard, self.device = Shard(rank, size), open_device(settings.device, local_rank)
         on_gpu = self.device.torch_device.type == "cuda"
         if on_gpu and local_size > (gpus := torch.cuda.device_count()):
-            raise OctavoError(
-                f"--tensor-parallel-size needs {local_size} GPUs on this machine, which has {gpus}."
-            )
+            raise OctavoError(f"--tensor-parallel-size needs {local_size} GPUs on this machine, which has {gpus}.")
         if not under_torchrun:
             os.environ.update(LOOPBACK)
             torch.set_num_threads(max(1, torch.get_num_threads() // size))

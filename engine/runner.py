@@ -86,19 +86,13 @@ class Runner:
         self.caches = []
         for index, layer in enumerate(self.layout.layers):
             exact = (self.tails.exact_parts(index, self.arena, self.page_tables),) if self.tails else ()
-            self.caches.append(
-                self.backend.open_cache(layer, self.arena, self.page_tables[layer.lane], *exact)
-            )
+            self.caches.append(self.backend.open_cache(layer, self.arena, self.page_tables[layer.lane], *exact))
 
     def capture(self, bucket: Bucket, step: Step, picks: Picks) -> None:
         """The forward pass and sampling are two graphs, so that a grammar's mask can arrive between them."""
-        forward = Graph(
-            self.device, lambda inputs: self._run_model(inputs, []), self._inputs(step, bucket)[0]
-        )
+        forward = Graph(self.device, lambda inputs: self._run_model(inputs, []), self._inputs(step, bucket)[0])
         hidden = forward(self._inputs(step, bucket)[0])
-        sample = Graph(
-            self.device, lambda inputs: self._draw(self.model.logits(hidden), inputs), _pad(picks, bucket)
-        )
+        sample = Graph(self.device, lambda inputs: self._draw(self.model.logits(hidden), inputs), _pad(picks, bucket))
         self._graphs[bucket] = forward, sample
         self._buckets[bucket.width] = sorted([*self._buckets.get(bucket.width, []), bucket.rows])
 
@@ -127,11 +121,7 @@ class Runner:
             return
         inputs = upload(self.device, arrays)
         hidden = self._run_model(inputs, expanded)
-        scores = (
-            self._score(step.scores, hidden[int(step.samples.sum()) :], inputs["targets"])
-            if step.scores
-            else {}
-        )
+        scores = self._score(step.scores, hidden[int(step.samples.sum()) :], inputs["targets"]) if step.scores else {}
         self._forward = Forward(start, hidden, None, scores)
 
     def sample(self, picks: Picks) -> Pending:
@@ -141,10 +131,7 @@ class Runner:
         if bucket and not picks.extras:
             tokens = self._graphs[bucket][1](_pad(picks, bucket))
         elif samples := len(picks.draws["slots"]):
-            inputs, logits = (
-                upload(self.device, picks.draws | picks.extras),
-                self.model.logits(hidden[:samples]),
-            )
+            inputs, logits = (upload(self.device, picks.draws | picks.extras), self.model.logits(hidden[:samples]))
             wanted = inputs.get("logprob_samples")
             raw = None if wanted is None else logits[wanted].log_softmax(1)
             constrain(logits, inputs)
@@ -152,9 +139,13 @@ class Runner:
             if raw is not None:
                 logprobs = self._download(summarize(raw, tokens[wanted], picks.alternatives))
         tokens = None if tokens is None else self.device.download(tokens)
-        return Pending(
-            start, self.device.mark(), tokens, logprobs, picks.extras.get("logprob_samples"), scores
-        )
+        return Pending(start, self.device.mark(), tokens, logprobs, picks.extras.get("logprob_samples"), scores)
+
+    def close(self) -> None:
+        """NCCL cannot shut down while a graph holds its collectives."""
+        self.device.mark().synchronize()
+        self._graphs.clear()
+        self._buckets.clear()
 
     def _bucket(self, step: Step) -> Bucket | None:
         width = 1 if step.counts[-1] == 1 else SHORT_ROW
@@ -187,19 +178,13 @@ class Runner:
         if planned:
             arrays |= {f"work.{name}": array for name, array in self.backend.plan(rows).items()}
         columns = (ends - step.counts, step.counts, step.slots, step.lengths)
-        return arrays, [
-            ExpandedRow(*row) for row in zip(*(part[planned:].tolist() for part in columns), strict=True)
-        ]
+        return arrays, [ExpandedRow(*row) for row in zip(*(part[planned:].tolist() for part in columns), strict=True)]
 
     def _run_model(self, inputs: Tensors, expanded: list[ExpandedRow]) -> Tensor:
-        work = {
-            name.removeprefix("work."): tensor for name, tensor in inputs.items() if name.startswith("work.")
-        }
+        work = {name.removeprefix("work."): tensor for name, tensor in inputs.items() if name.startswith("work.")}
         tokens, slots = inputs["tokens"], inputs["slots"]
         tokens = torch.where(tokens < 0, self.last_tokens[slots], tokens)
-        return self.model(
-            tokens, Batch(inputs["positions"], slots, work), self.caches, expanded, inputs["keep"]
-        )
+        return self.model(tokens, Batch(inputs["positions"], slots, work), self.caches, expanded, inputs["keep"])
 
     def _draw(self, logits: Tensor, inputs: Tensors) -> Tensor:
         tokens = self.backend.sample(logits, Draws(*(inputs[name] for name in Draws._fields)))

@@ -69,9 +69,9 @@ class Sampler:
                 _mix(_mix(sampling.seed & _MASK_64) + sampling.choice),
             )
 
-    @property
-    def needs_history(self) -> bool:
-        return any(constraints.needs_history for constraints in self._constraints.values())
+    def needs_history(self, step: Step) -> bool:
+        rows = (self._constraints.get(self._requests[slot]) for slot in step.slots.tolist())
+        return bool(self._constraints) and any(row and row.needs_history for row in rows)
 
     def advance(self, tokens: Mapping[int, list[int]]) -> None:
         for request in self._constraints.keys() & tokens.keys() if self._constraints else ():
@@ -119,9 +119,7 @@ class Sampler:
                     self.failures[request] = str(error)
         extras = {}
         if edits:
-            tokens, extras["edit_divisor"], extras["edit_shift"] = map(
-                np.concatenate, zip(*edits, strict=True)
-            )
+            tokens, extras["edit_divisor"], extras["edit_shift"] = map(np.concatenate, zip(*edits, strict=True))
             starts = np.array(edited, np.int32) * self._vocab_size
             extras["edit_places"] = starts.repeat([len(edit.tokens) for edit in edits]) + tokens
         if masks:

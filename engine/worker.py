@@ -22,7 +22,7 @@ from ..models.loader import Loader
 from ..models.sources import CheckpointSource, DummySource
 from ..scheduler.step import Step, Transfer
 from .device import Device
-from .host_tier import HostTier, Least
+from .host_tier import HostTier, Least, Polled
 from .messages import EngineInfo
 from .runner import Pending, Runner
 from .sampler import Picks
@@ -61,20 +61,14 @@ class Worker:
                 f"The model's weights need {gib(weights)}, and {device.name} has {gib(room)} to give. "
                 "Spread them with --tensor-parallel-size, or pick a smaller or FP8 checkpoint."
             )
-        self.runner = Runner(
-            self._load(checkpoint, model, backend, dtype, longest), layout, device, limits, longest
-        )
+        self.runner = Runner(self._load(checkpoint, model, backend, dtype, longest), layout, device, limits, longest)
         least([0])  # waits for the other ranks, without the time limit of the model's own collectives
 
         warm_up = WarmUp(self.runner, limits, longest)
-        graphs = (
-            buckets(limits, self.max_draft_rows) if device.has_graphs and not settings.enforce_eager else []
-        )
+        graphs = buckets(limits, self.max_draft_rows) if device.has_graphs and not settings.enforce_eager else []
         pages = self._pool_pages(warm_up, graphs, longest)
         ram = budget.free_ram() - (0 if on_gpu else pages * layout.page_bytes * shard.ranks)
-        pages, host_bytes = least(
-            [pages, budget.host_tier_bytes(settings, layout, on_gpu, ram) // shard.ranks]
-        )
+        pages, host_bytes = least([pages, budget.host_tier_bytes(settings, layout, on_gpu, ram) // shard.ranks])
         max_length = budget.fit_context(settings, longest, layout, pages, limits.tokens)
         if max_length < longest and shard.rank == 0:
             log.warning("The pool holds a context of %d tokens, of the model's %d", max_length, longest)
@@ -113,26 +107,21 @@ class Worker:
     def start_transfers(self, transfers: Sequence[Transfer]) -> None:
         self.host.start(transfers)
 
-    def poll_transfers(self, wait: bool) -> tuple[dict[int, float | None], int]:
+    def poll_transfers(self, wait: bool) -> Polled:
         return self.host.poll(wait)
 
     def close(self) -> None:
         self.host.close()
+        self.runner.close()
 
     def _load(
         self, checkpoint: Checkpoint, model: Architecture, name: str, dtype: torch.dtype, longest: int
     ) -> Decoder:
         device = self.device.torch_device
         backend = load_backend(name, device, dtype, self.layout)
-        source = (
-            DummySource(model)
-            if self.settings.load_format == "dummy"
-            else CheckpointSource(checkpoint, model)
-        )
+        source = DummySource(model) if self.settings.load_format == "dummy" else CheckpointSource(checkpoint, model)
         console = Console(stderr=True)
-        with Progress(
-            console=console, transient=True, disable=self.shard.rank > 0 or not console.is_terminal
-        ) as bar:
+        with Progress(console=console, transient=True, disable=self.shard.rank > 0 or not console.is_terminal) as bar:
             task = bar.add_task("Loading weights", total=len(source.specs))
             loader = Loader(source, backend, device, dtype, self.shard, lambda: bar.advance(task))
             return Decoder(model, self.layout, loader, longest)

@@ -167,9 +167,7 @@ class Backend(Protocol):
         """
         ...
 
-    def attend(
-        self, q: Tensor, cache: Cache, batch: Batch, scale: float, q_latent: Tensor | None = None
-    ) -> Tensor:
+    def attend(self, q: Tensor, cache: Cache, batch: Batch, scale: float, q_latent: Tensor | None = None) -> Tensor:
         """Causal attention of the planned rows: contiguous [tokens, heads, value_dim].
 
         For MLA, `q_latent` [tokens, heads, value_dim] times the values adds to the scores.

@@ -54,27 +54,16 @@ class GroupedAttention:
         qkv = backend.linear(x, self.qkv).view(tokens, -1, self.head_dim)
         q, k, v = qkv.split_with_sizes(self.head_counts, 1)
         if self.head_norms:
-            q, k = (
-                backend.norm(q, self.head_norms[0], self.eps),
-                backend.norm(k, self.head_norms[1], self.eps),
-            )
+            q, k = (backend.norm(q, self.head_norms[0], self.eps), backend.norm(k, self.head_norms[1], self.eps))
         q = backend.write_kv(q, k, v, context.rope, cache, context.batch)
-        return backend.linear(
-            backend.attend(q, cache, context.batch, self.scale).view(tokens, -1), self.output
-        )
+        return backend.linear(backend.attend(q, cache, context.batch, self.scale).view(tokens, -1), self.output)
 
 
 class LatentAttention:
     """Caches a token's latent and rotary key. Each head's key and value are linear in that latent."""
 
     def __init__(
-        self,
-        loader: Loader,
-        name: str,
-        model: Architecture,
-        shape: AttentionShape,
-        latent: Latent,
-        rotate: bool,
+        self, loader: Loader, name: str, model: Architecture, shape: AttentionShape, latent: Latent, rotate: bool
     ) -> None:
         self.backend, self.scale, self.shape, self.latent = loader.backend, model.softmax_scale, shape, latent
         query = "q_a_proj" if latent.query_rank else "q_proj"
@@ -126,9 +115,7 @@ class LatentAttention:
         out = q.new_zeros(row.tokens, heads, self.latent.value_dim, dtype=torch.float32)
         lse = out.new_full((row.tokens, heads), -torch.inf)
         for start in range(0, row.length, EXPANDED_KEYS):
-            rotary_keys, latents = self.backend.read_kv(
-                cache, row.slot, start, min(start + EXPANDED_KEYS, row.length)
-            )
+            rotary_keys, latents = self.backend.read_kv(cache, row.slot, start, min(start + EXPANDED_KEYS, row.length))
             expanded = (latents[:, 0] @ self.up.T).unflatten(1, (heads, -1))
             keys = torch.cat([expanded[..., :nope_dim], rotary_keys.expand(-1, heads, -1)], 2)
             offset = row.length - row.tokens - start

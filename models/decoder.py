@@ -49,11 +49,7 @@ class Decoder:
         norm, eps, context = self.backend.norm, self.eps, Context(batch, self.rope, expanded)
         residual, x = self._embed(tokens), None
         for block, cache in zip(self.blocks, caches, strict=True):
-            x = (
-                norm(residual, block.attention_norm, eps)
-                if x is None
-                else norm(x, block.attention_norm, eps, residual)
-            )
+            x = norm(residual, block.attention_norm, eps) if x is None else norm(x, block.attention_norm, eps, residual)
             x = self._sum_ranks(block.attention(x, cache, context))
             if keep is not None and block is self.blocks[-1]:  # the other tokens have written all their KV
                 x, residual = x.index_select(0, keep), residual.index_select(0, keep)
@@ -66,9 +62,7 @@ class Decoder:
         own = self.backend.logits(hidden, self.head)
         if self.shard.ranks == 1:
             return own
-        sizes = [
-            len(self.shard._replace(rank=rank).span(self.vocab_size)) for rank in range(self.shard.ranks)
-        ]
+        sizes = [len(self.shard._replace(rank=rank).span(self.vocab_size)) for rank in range(self.shard.ranks)]
         padded = own.new_empty(len(sizes), len(own), max(sizes))
         dist.all_gather(list(padded), torch.nn.functional.pad(own, (0, max(sizes) - own.shape[1])))
         return torch.cat([part[:, :size] for part, size in zip(padded, sizes, strict=True)], 1)
@@ -78,9 +72,7 @@ class Decoder:
             return self.backend.embed(tokens, self.embedding)
         rows = tokens - self.vocabulary.start
         own = rows.clamp(0, len(self.vocabulary) - 1)
-        return self._sum_ranks(
-            self.backend.embed(own, self.embedding).masked_fill_((own != rows)[:, None], 0)
-        )
+        return self._sum_ranks(self.backend.embed(own, self.embedding).masked_fill_((own != rows)[:, None], 0))
 
     def _sum_ranks(self, x: Tensor) -> Tensor:
         if self.shard.ranks > 1:
@@ -91,9 +83,7 @@ class Decoder:
 def _block(model: Architecture, layout: CacheLayout, loader: Loader, index: int) -> Block:
     name, shape, experts = f"model.layers.{index}", layout.layers[index].shape, model.layers[index].experts
     if model.latent:
-        attention = LatentAttention(
-            loader, f"{name}.self_attn", model, shape, model.latent, layout.format != "auto"
-        )
+        attention = LatentAttention(loader, f"{name}.self_attn", model, shape, model.latent, layout.format != "auto")
     else:
         attention = GroupedAttention(loader, f"{name}.self_attn", model, shape)
     return Block(

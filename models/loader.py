@@ -32,11 +32,7 @@ class Loader:
         fp8 = self._source.is_fp8(name)
         out = torch.empty(*map(len, spans), dtype=torch.float8_e4m3fn if fp8 else dtype, device=self.device)
         self._fill(name, out)
-        return (
-            Matrix(out, scales=self._source.scales(name, spans).to(self.device)).dequantized(dtype)
-            if fp8
-            else out
-        )
+        return Matrix(out, scales=self._source.scales(name, spans).to(self.device)).dequantized(dtype) if fp8 else out
 
     def linear(self, *modules: str, gated: bool = False) -> Packed:
         """One matrix whose rows are those of all the modules, so that they take one matmul."""
@@ -63,9 +59,7 @@ class Loader:
                 self._fill(name, part)
         if not fp8:
             return Matrix(values)
-        scales = [
-            self._source.scales(name, span).to(self.device) for name, span in zip(names, spans, strict=True)
-        ]
+        scales = [self._source.scales(name, span).to(self.device) for name, span in zip(names, spans, strict=True)]
         blocks = max(part.shape[1] for part in scales)
         return Matrix(values, scales=torch.cat([part.expand(-1, blocks) for part in scales]))
 

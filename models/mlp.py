@@ -25,15 +25,11 @@ class Mixture:
         self.selection_bias = loader.tensor(bias_name, torch.float32) if experts.selection_bias else None
         gate, up, down = experts.projections
         modules = [f"{name}.experts.{expert}" for expert in range(self.routing.experts)]
-        self.gate_up = loader.experts(
-            [(f"{module}.{gate}", f"{module}.{up}") for module in modules], gated=True
-        )
+        self.gate_up = loader.experts([(f"{module}.{gate}", f"{module}.{up}") for module in modules], gated=True)
         self.down = loader.experts([(f"{module}.{down}",) for module in modules])
         self.shared = Mlp(loader, f"{name}.shared_experts") if experts.shared_size else None
 
     def __call__(self, x: Tensor) -> Tensor:
-        picks, weights = self.backend.route(
-            self.backend.logits(x, self.router), self.selection_bias, self.routing
-        )
+        picks, weights = self.backend.route(self.backend.logits(x, self.router), self.selection_bias, self.routing)
         out = self.backend.experts(x, picks, weights, self.gate_up, self.down)
         return out.add_(self.shared(x)) if self.shared else out

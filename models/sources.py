@@ -104,14 +104,10 @@ class CheckpointSource:
         # DeepSeek-V3 ships one more layer, for multi-token prediction.
         extra_layer = f"model.layers.{len(model.layers)}."
         for name in leftovers:
-            if not (
-                UNUSED.fullmatch(name) or (model.family == "deepseek_v3" and name.startswith(extra_layer))
-            ):
+            if not (UNUSED.fullmatch(name) or (model.family == "deepseek_v3" and name.startswith(extra_layer))):
                 raise OctavoError(f"The checkpoint holds {name!r}, for which its config.json has no place.")
         if leftovers:
-            log.info(
-                "Skipping %d tensors that serving does not use, such as %r", len(leftovers), leftovers[0]
-            )
+            log.info("Skipping %d tensors that serving does not use, such as %r", len(leftovers), leftovers[0])
 
 
 class DummySource:

@@ -17,14 +17,12 @@ class Room(Enum):
 
 
 class PageCache:
-    def __init__(
-        self, lanes: Many[Retention], pages: int, chunk: int, caching: bool, whole_pages: bool
-    ) -> None:
+    def __init__(self, lanes: Many[Retention], pages: int, chunk: int, caching: bool, whole_pages: bool) -> None:
         self.lanes, self.chunk, self.caching = lanes, chunk, caching
         self.whole_pages = whole_pages
         self.pool = Pool(DEVICE, pages)
         self.index = PrefixIndex(lanes)
-        self.offload = Offload(self.pool)
+        self.offload = Offload(self.pool, 2 * pages_for(chunk) * len(lanes))  # outruns the largest steps
         self.parked: dict[int, Sequence] = {}  # by the transfer that it waits for
         # For the step being built.
         self.edits: list[tuple[int, int, int, int]] = []
@@ -100,7 +98,7 @@ class PageCache:
             for source, pages in zip(sequence.borrowed, sequence.pages, strict=True):
                 self.copies.append((source, pages[sequence.inherited]))
                 self.pool.release(source)  # safe: copies run in order, before any other write
-            sequence.borrowed, sequence.borrowed_tokens = [], 0
+            sequence.borrowed = []
         self.index.unwritten.update(self._publish(sequence, min(end, len(sequence.tokens)), whole_only=True))
         return Room.NOW
 
@@ -122,9 +120,7 @@ class PageCache:
             sequence.path[-1].pins -= 1
             sequence.path[-1].prune()
         if sequence.loading:
-            self.parked = {
-                transfer: other for transfer, other in self.parked.items() if other is not sequence
-            }
+            self.parked = {transfer: other for transfer, other in self.parked.items() if other is not sequence}
 
     def forget_tenant(self, tenant: str) -> None:
         for node in list(self.index.detach_tenant(tenant).subtree()):
@@ -154,7 +150,7 @@ class PageCache:
         return need - free_of_charge <= self.pool.available
 
     def _attach(self, sequence: Sequence, slot: int, hit: Hit) -> None:
-        whole, sequence.borrowed_tokens = divmod(hit.tokens, PAGE_TOKENS)
+        whole = hit.tokens // PAGE_TOKENS
         sequence.slot, sequence.inherited = slot, whole
         sequence.capacity, sequence.computed = whole * PAGE_TOKENS, hit.tokens
         for lane, rule in enumerate(self.lanes):
@@ -164,9 +160,7 @@ class PageCache:
             sequence.borrowed += pages[whole:]
             sequence.pages.append(pages[:whole])
             sequence.kept_from.append(rule.dropped_pages(hit.tokens).stop)
-            self.edits += [
-                (lane, slot, index, page) for index, page in enumerate(pages[:whole]) if page != ABSENT
-            ]
+            self.edits += [(lane, slot, index, page) for index, page in enumerate(pages[:whole]) if page != ABSENT]
         if self.caching:
             sequence.path = [self.index.root(sequence.owner), *hit.nodes[:whole]]
             sequence.path[-1].pins += 1
@@ -182,9 +176,7 @@ class PageCache:
     def _publish(self, sequence: Sequence, end: int, whole_only: bool) -> list[Node]:
         """Indexes the pages of the first `end` tokens. Returns the nodes that gained a page."""
         path, gained = sequence.path, []
-        for index in (
-            range(len(path) - 1, end // PAGE_TOKENS if whole_only else pages_for(end)) if path else ()
-        ):
+        for index in range(len(path) - 1, end // PAGE_TOKENS if whole_only else pages_for(end)) if path else ():
             path.append(node := path[-1].child(page_key(sequence.tokens, index, end)))
             path[-2].pins -= 1
             node.pins += 1

@@ -22,9 +22,7 @@ class Drafter:
     def __init__(self, max_rows: int) -> None:
         self.max_rows = max_rows
         self.chances = [length / (length + 3) for length in range(LONGEST_ECHO + 1)]
-        self.costs = [
-            _first_cost(rows) for rows in range(max_rows + 1)
-        ]  # of a draft, as a share of a plain step
+        self.costs = [_first_cost(rows) for rows in range(max_rows + 1)]  # of a draft, as a share of a plain step
         self.drafted = self.accepted = 0
         self._plain_rows, self._plain_seconds = 0, 0.0
 
@@ -71,10 +69,7 @@ class Drafter:
             # A cost that has stopped all drafts would otherwise never be measured again.
             cost, rate = min(self.costs[rows], _first_cost(rows)), LEARNING_RATE / 30
         elif rows == self._plain_rows:
-            cost, rate = (
-                min(max((seconds / self._plain_seconds - 1) / drafts, 0), 1 / rows),
-                3 * LEARNING_RATE,
-            )
+            cost, rate = (min(max((seconds / self._plain_seconds - 1) / drafts, 0), 1 / rows), 3 * LEARNING_RATE)
         else:
             return
         self.costs[rows] += rate * (cost - self.costs[rows])

@@ -8,13 +8,13 @@ from .prefix import ABSENT, DEVICE, HOST, Node
 from .step import Transfer
 
 RESERVE_SHARE = 4  # a quarter of the device tier is kept ready for eviction
-SAVES_A_STEP = 128  # each copy costs the host a few microseconds to start
 
 
 class Offload:
     """A transfer, not a sequence, holds the pages at both ends, so an abort needs no special case."""
 
-    def __init__(self, device: Pool) -> None:
+    def __init__(self, device: Pool, saves_a_step: int) -> None:
+        self._saves_a_step = saves_a_step
         self.device, self.host = device, Pool(HOST, 0)
         self.saving = 0
         self.loading: set[int] = set()  # device pages that are indexed but have not arrived
@@ -51,9 +51,8 @@ class Offload:
     def plan(self, promised: int) -> list[Transfer]:
         """This step's transfers. `promised` pages will soon be taken by prompts that are under way."""
         device, host, saves = self.device, self.host, []
-        target = (
-            max(self._demand, promised + min(device.size // RESERVE_SHARE, host.size)) if host.size else 0
-        )
+        # The reserve is on top of what is asked for, as running rows take from it in the meantime.
+        target = max(self._demand, promised) + min(device.size // RESERVE_SHARE, host.size) if host.size else 0
         while device.idle and len(device.free) + len(device.spare) + self.saving < target:
             page = next(iter(device.idle))
             node, lane = device.entries[page]
@@ -61,7 +60,7 @@ class Offload:
                 host.touch(copy)
                 device.hold(page)
                 device.release(page, spare=True)
-            elif host.available and len(saves) < SAVES_A_STEP:
+            elif host.available and len(saves) < self._saves_a_step:
                 device.hold(page)
                 saves.append((page, host.take()))
                 self.saving += 1

@@ -72,9 +72,7 @@ class PrefixIndex:
         root.detach()
         return root
 
-    def match(
-        self, owner: tuple[str, str], tokens: array, limit: int, whole_pages: bool, use_host: bool = True
-    ) -> Hit:
+    def match(self, owner: tuple[str, str], tokens: array, limit: int, whole_pages: bool, use_host: bool = True) -> Hit:
         """The longest prefix, of at most `limit` tokens, for which every lane has the pages that it needs."""
         nodes: list[Node] = []
         best, last_gap = 0, [-1] * len(self.lanes)
@@ -102,17 +100,13 @@ class PrefixIndex:
         if (node := tenant and tenant.children.get(_name_key(owner[1]))) is None:
             return
         index = 0
-        while (index + 1) * PAGE_TOKENS <= limit and (
-            child := node.children.get(page_key(tokens, index, limit))
-        ):
+        while (index + 1) * PAGE_TOKENS <= limit and (child := node.children.get(page_key(tokens, index, limit))):
             node, index = child, index + 1
             yield node, index * PAGE_TOKENS
         key = page_key(tokens, index, limit)
         place = bisect_left(node.keys, key)
         neighbours = (node.children[other] for other in node.keys[max(place - 1, 0) : place + 1])
-        overlaps = [
-            (_common_tokens(key, other.key), other) for other in neighbours if other not in self.unwritten
-        ]
+        overlaps = [(_common_tokens(key, other.key), other) for other in neighbours if other not in self.unwritten]
         common, closest = max(overlaps, key=lambda overlap: overlap[0], default=(0, node))
         if common:
             yield closest, index * PAGE_TOKENS + common

@@ -7,6 +7,7 @@ from .sequence import Sequence
 
 HEAD_START = 64  # places that a wholly cached prompt gains, and so the most that can overtake any other
 RANKING_INTERVAL = 16  # steps; matching every waiting prompt at every step would cost more than it saves
+RANKED_TOKENS = 1 << 16  # matched in one ranking
 
 
 def _order(sequence: Sequence) -> tuple[int, int, int]:
@@ -27,9 +28,10 @@ class WaitingQueue:
     def first(self, step: int) -> Sequence:
         if len(self.sequences) > 1 and step >= self._ranked_at + RANKING_INTERVAL:
             self._ranked_at = step
+            matched = 0
             for sequence in self.sequences[:HEAD_START]:
-                if sequence.cached is None:
-                    share = self._cached_tokens(sequence) / sequence.prompt_length
-                    sequence.place = sequence.arrival - int(HEAD_START * share)
+                if matched < RANKED_TOKENS and sequence.arrival - sequence.place < HEAD_START // 2:
+                    matched += (cached := self._cached_tokens(sequence))
+                    sequence.place = sequence.arrival - HEAD_START * cached // len(sequence.tokens)
             self.sequences.sort(key=_order)
         return self.sequences[0]

@@ -21,6 +21,8 @@ from .queue import WaitingQueue
 from .sequence import Sequence
 from .step import LAST_SAMPLED, Progress, Score, Step
 
+EDITS_A_STEP = 1 << 13  # a cached prompt takes none of the token budget, but its pages take the host's time
+
 # (sequence, its tokens in this step, its length after them, how many of them are sampled from)
 Row = tuple[Sequence, Many[int], int, int]
 
@@ -47,9 +49,7 @@ class Launched(NamedTuple):
 class Scheduler:
     def __init__(self, limits: SchedulerLimits) -> None:
         self.limits = limits
-        self.cache = PageCache(
-            limits.lanes, limits.pages, limits.max_tokens, limits.prefix_caching, limits.seals_pages
-        )
+        self.cache = PageCache(limits.lanes, limits.pages, limits.max_tokens, limits.prefix_caching, limits.seals_pages)
         self.drafter = Drafter(limits.max_draft_rows)
         self.sequences: dict[int, Sequence] = {}
         self.waiting = WaitingQueue(lambda sequence: self.cache.lookup(sequence).tokens)
@@ -180,7 +180,7 @@ class Scheduler:
 
     def _admit_waiting(self, rows: list[Row], budget: int, behind: list[Sequence]) -> None:
         cache = self.cache
-        while self.waiting.sequences and self._free_slots and budget:
+        while self.waiting.sequences and self._free_slots and budget and len(cache.edits) < EDITS_A_STEP:
             sequence = self.waiting.first(self._step)
             if self._refused and self._refused[0] is sequence and self._refused[1] >= cache.available:
                 return
@@ -249,9 +249,7 @@ class Scheduler:
             return []
         sequence.scoring_from = end
         targets = np.array(sequence.tokens[start + 1 : end + 1], np.int32)
-        return [
-            Score(sequence.id, token_of_position_0 + start, targets, sequence.sampling.prompt_logprobs or 0)
-        ]
+        return [Score(sequence.id, token_of_position_0 + start, targets, sequence.sampling.prompt_logprobs or 0)]
 
     def _groups(self, short: Many[Sequence], step: Step) -> list[Group]:
         """Groups stay valid as their rows advance, so they are found again only when the rows change."""
@@ -264,9 +262,7 @@ class Scheduler:
     def _verify(self, sequence: Sequence, drafts: Many[int], sampled: list[int]) -> list[int]:
         """A draft stands exactly when it is the token that was sampled in its place."""
         stood = 0
-        while (
-            stood < len(drafts) and drafts[stood] == sampled[stood] and drafts[stood] not in sequence.stop_ids
-        ):
+        while stood < len(drafts) and drafts[stood] == sampled[stood] and drafts[stood] not in sequence.stop_ids:
             stood += 1
         sequence.computed -= len(drafts) - stood
         sequence.known -= len(drafts) - stood

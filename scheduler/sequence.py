@@ -10,12 +10,7 @@ from .prefix import Node
 
 class Sequence:
     def __init__(
-        self,
-        id: int,
-        prompt: Iterable[int],
-        sampling: Sampling,
-        owner: tuple[str, str] = ("", ""),
-        priority: int = 0,
+        self, id: int, prompt: Iterable[int], sampling: Sampling, owner: tuple[str, str] = ("", ""), priority: int = 0
     ) -> None:
         self.id, self.sampling, self.priority = id, sampling, priority
         self.owner = owner  # (tenant, salt)
@@ -45,7 +40,6 @@ class Sequence:
         self.path: list[Node] = []  # the owner's root, then a node for each whole page that is indexed
         self.inherited = 0  # leading pages that came from the index
         self.borrowed: list[int] = []  # by lane, a partly matching page that is still to be copied
-        self.borrowed_tokens = 0
         self.loading = False  # parked until its pages arrive from the host
 
     @property

@@ -80,9 +80,7 @@ def every_path(engine, **sampling):
 @pytest.mark.parametrize("variant", MODELS)
 def test_every_path_matches_transformers(variant, tiny, device):
     engine = start(tiny(variant), device, kv_cache_tokens=512, host_cache_gb=0.01)
-    engine.scheduler.limits = replace(
-        engine.scheduler.limits, min_shared_reads=0 if variant != "mistral" else None
-    )
+    engine.scheduler.limits = replace(engine.scheduler.limits, min_shared_reads=0 if variant != "mistral" else None)
     requests, answers = every_path(engine)
     assert_matches_transformers(tiny(variant), requests, answers)
     assert [got.cached for got in answers[:3] + answers[7:8] + answers[9:]] == [0, 199, 141, 199, 160, 160]
@@ -113,17 +111,11 @@ def test_quantized_formats_on_every_path(variant, cache_format, bound, tiny, dev
 
 @pytest.mark.parametrize("cache_format", ["auto", "int8", "int4"])
 def test_restored_pages_are_the_same_bytes(cache_format, tiny, device):
-    engine = start(
-        tiny("llama"), device, kv_cache_dtype=cache_format, kv_cache_tokens=320, host_cache_gb=0.01
-    )
+    engine = start(tiny("llama"), device, kv_cache_dtype=cache_format, kv_cache_tokens=320, host_cache_gb=0.01)
 
     def document_pages():
-        hit = engine.scheduler.cache.index.match(
-            ("", ""), np.array(DOCUMENT, np.int32), 192, True, use_host=False
-        )
-        return engine.worker.runner.arena[
-            [page for node in hit.nodes for page in node.pages[0] if page >= 0]
-        ].clone()
+        hit = engine.scheduler.cache.index.match(("", ""), np.array(DOCUMENT, np.int32), 192, True, use_host=False)
+        return engine.worker.runner.arena[[page for node in hit.nodes for page in node.pages[0] if page >= 0]].clone()
 
     answer(engine, requests_for([DOCUMENT]))
     before = document_pages()
@@ -135,13 +127,9 @@ def test_restored_pages_are_the_same_bytes(cache_format, tiny, device):
 
 
 def test_int4_does_not_depend_on_chunks_drafts_or_preemption(tiny, device):
-    requests = requests_for(
-        [DOCUMENT[:n] + DOCUMENT[:9] * 3 for n in (1, 70, 101)], 70, logit_bias={5: 9, 6: 9}
-    )
+    requests = requests_for([DOCUMENT[:n] + DOCUMENT[:9] * 3 for n in (1, 70, 101)], 70, logit_bias={5: 9, 6: 9})
     plain = answer(start(tiny("llama"), device, kv_cache_dtype="int4", speculation=False), requests)
-    engine = start(
-        tiny("llama"), device, kv_cache_dtype="int4", max_num_batched_tokens=21, kv_cache_tokens=256
-    )
+    engine = start(tiny("llama"), device, kv_cache_dtype="int4", max_num_batched_tokens=21, kv_cache_tokens=256)
     engine.scheduler.drafter.time_step = lambda *timing: None
     for got, expected in zip(answer(engine, requests), plain, strict=True):
         assert got.tokens == expected.tokens
@@ -195,9 +183,7 @@ def test_impossible_budgets(settings, message, tiny):
 def run_storm(engine, seed):
     """Returns the answers that were not aborted, and the prefixes of those that were."""
     dice, answers = random.Random(seed), defaultdict(Answer)
-    for request in requests_for(
-        [DOCUMENT[: dice.randrange(1, 200)] + random_tokens(40, n) for n in range(16)]
-    ):
+    for request in requests_for([DOCUMENT[: dice.randrange(1, 200)] + random_tokens(40, n) for n in range(16)]):
         sampling = replace(
             request.sampling,
             max_tokens=dice.choice([1, 110, 110]),
@@ -226,9 +212,7 @@ def test_overlap_drafts_preemption_and_late_copies_change_no_token(variant, fail
     calm.depth = 1
     pool = 224 if variant == "mixed-windows" else 352
     twin = LateDevice(failure_rate) if device == "cpu" else None
-    engine = start(
-        tiny(variant), device, twin, kv_cache_tokens=pool, host_cache_gb=0.001, max_num_batched_tokens=64
-    )
+    engine = start(tiny(variant), device, twin, kv_cache_tokens=pool, host_cache_gb=0.001, max_num_batched_tokens=64)
     engine.scheduler.drafter.time_step = lambda *timing: None
     assert run_storm(engine, seed=1) == run_storm(calm, seed=1)
     stats = engine.stats()
@@ -241,6 +225,14 @@ def test_prompt_logprobs_do_not_depend_on_the_cache(tiny, device):
     assert len(first.prompt_logprobs) == 199
     assert first.prompt_logprobs == second.prompt_logprobs
     assert (second.tokens, second.finish.reason) == ([], "length")
+
+
+def test_the_host_tier_stops_growing_when_others_take_the_ram(tiny, monkeypatch):
+    readings = iter([3 << 30, 3 << 30, 1 << 29])
+    monkeypatch.setattr("octavo.engine.host_tier.free_ram", lambda: next(readings))
+    engine = start(tiny("llama"), host_cache_gb=1)
+    answer(engine, requests_for([DOCUMENT]))
+    assert engine.scheduler.cache.offload.host.size * engine.info.page_bytes == 1 << 28
 
 
 def test_a_host_tier_that_cannot_be_allocated_means_recompute(tiny):

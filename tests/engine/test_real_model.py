@@ -2,14 +2,7 @@
 
 import pytest
 import transformers
-from support.running import (
-    answer,
-    assert_matches_transformers,
-    first_distributions,
-    mean_kl,
-    requests_for,
-    start,
-)
+from support.running import answer, assert_matches_transformers, first_distributions, mean_kl, requests_for, start
 
 STORY = (
     "A lighthouse keeper kept a ledger of every ship that passed the point. On calm nights she copied the names "
@@ -51,9 +44,7 @@ def test_int8_meets_its_bar_on_every_path(smol, prompts, device):
     distributions = []
     for cache_format in ("auto", "int8"):
         engine = start(smol, device, kv_cache_dtype=cache_format, kv_cache_tokens=160, host_cache_gb=0.1)
-        answers = [
-            got for batch in rounds for got in answer(engine, requests_for(batch, 1, logprobs=1 << 20))
-        ]
+        answers = [got for batch in rounds for got in answer(engine, requests_for(batch, 1, logprobs=1 << 20))]
         distributions.append(first_distributions(answers))
     assert [got.cached for got in answers] == [0, 39, 40, 0, len(story) - 1, 0, 32]
     assert engine.stats().host_hit_tokens

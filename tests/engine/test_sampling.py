@@ -34,9 +34,7 @@ def test_penalties_bias_and_min_tokens_at_every_position(settings, engine, tiny)
     [request] = requests_for([PROMPT], 40, **settings)
     [got], sampling = answer(engine, [request]), request.sampling
     with torch.no_grad():
-        every_logits = reference(tiny("llama"))(torch.tensor([PROMPT + got.tokens])).logits[
-            0, len(PROMPT) - 1 :
-        ]
+        every_logits = reference(tiny("llama"))(torch.tensor([PROMPT + got.tokens])).logits[0, len(PROMPT) - 1 :]
     for position, token in enumerate(got.tokens):
         logits, counts = every_logits[position].clone(), Counter(got.tokens[:position])
         assert got.logprobs[position] == pytest.approx(logits.log_softmax(0)[token].item(), abs=0.002)
@@ -68,9 +66,7 @@ def test_choices_follow_the_models_distribution(engine, tiny):
     best = np.argsort(weights)[-6:]
     expected = 1000 * weights[best] / weights[best].sum()
     assert counts.keys() == set(best)
-    assert (
-        ((np.array([counts[token] for token in best]) - expected) ** 2) / expected
-    ).sum() < 25  # chi-square, 5 df
+    assert (((np.array([counts[token] for token in best]) - expected) ** 2) / expected).sum() < 25  # chi-square, 5 df
 
 
 def test_a_seed_gives_the_same_tokens_in_any_batch(engine):
@@ -88,9 +84,7 @@ def test_non_finite_logits_fail_only_their_own_request(tiny, device, monkeypatch
     backend = engine.worker.runner.backend
     embed = backend.embed
     monkeypatch.setattr(
-        backend,
-        "embed",
-        lambda tokens, table: embed(tokens, table).masked_fill((tokens == 249)[:, None], torch.nan),
+        backend, "embed", lambda tokens, table: embed(tokens, table).masked_fill((tokens == 249)[:, None], torch.nan)
     )
     poisoned = [249, *healthy[0]]
     requests = requests_for([healthy[0], poisoned, healthy[1]])

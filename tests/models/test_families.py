@@ -19,9 +19,7 @@ def check(model, oracle, backend):
     slow = backend == {"backend": "triton", "device": "cpu"}
     engine = start(model, max_num_batched_tokens=48, **backend)
     lengths, outputs = ([62, 93], 5) if slow else ([1, 30, 150], 100)
-    requests = requests_for(
-        [random_tokens(n, seed=n) for n in lengths], outputs, prompt_logprobs=0, temperature=1
-    )
+    requests = requests_for([random_tokens(n, seed=n) for n in lengths], outputs, prompt_logprobs=0, temperature=1)
     assert_matches_transformers(oracle, requests, answer(engine, requests))
 
 
@@ -75,9 +73,7 @@ def test_fp8_weights_match_their_dequantized_twin(form, tmp_path, backend):
     for name, weight in twin.items():
         if weight.dim() == 2 and ".layers." in name and not name.endswith("gate.weight"):
             rows, columns = weight.shape
-            shape = {"block": (-(-rows // 128), -(-columns // 128)), "channel": (rows, 1), "tensor": (1,)}[
-                form
-            ]
+            shape = {"block": (-(-rows // 128), -(-columns // 128)), "channel": (rows, 1), "tensor": (1,)}[form]
             scales = spread = 0.002 + 0.01 * torch.rand(shape, generator=generator)
             if form == "block":
                 spread = torch.kron(scales, torch.ones(128, 128))[:rows, :columns]

@@ -56,10 +56,15 @@ def test_rank_counts():
 
 
 def test_layers_of_two_rules_pack_without_waste_or_overlap():
-    shapes = [
-        AttentionShape(32, 8, 128, 128, Retention(recent=512) if n % 4 else Retention()) for n in range(36)
-    ]
+    shapes = [AttentionShape(32, 8, 128, 128, Retention(recent=512) if n % 4 else Retention()) for n in range(36)]
     layout = plan_layout(shapes, "auto", 2)
     assert (len(layout.lanes), layout.token_bytes) == (4, 36 * 4096)
     assert len({(layer.lane, layer.offset) for layer in layout.layers}) == 36
     assert all(layout.lanes[layer.lane] == layer.shape.retention for layer in layout.layers)
+
+
+def test_yarns_attn_factor():
+    """DeepSeek-R1-0528-Qwen3-8B's cancels the usual gain."""
+    config = json.loads((CONFIGS / "Llama-3.1-8B" / "config.json").read_text())
+    config["rope_scaling"] = {"rope_type": "yarn", "factor": 4.0, "attn_factor": 0.8782488562869419}
+    assert read_architecture(config).rope.amplitude == pytest.approx(1)

@@ -18,18 +18,10 @@ INT4 = {"config_groups": {"g": {"weights": {"type": "int", "num_bits": 4, "strat
 @pytest.mark.parametrize(
     ("variant", "keys", "message"),
     [
-        (
-            "llama",
-            {"model_type": "gpt2", "auto_map": {"AutoModel": "evil.Model"}},
-            "'gpt2' is not supported.*llama",
-        ),
+        ("llama", {"model_type": "gpt2", "auto_map": {"AutoModel": "evil.Model"}}, "'gpt2' is not supported.*llama"),
         ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_type = 'dynamic'.*'yarn'"),
-        (
-            "llama",
-            {"rope_scaling": None, "rope_parameters": {"rope_type": "longrope"}},
-            "'longrope'.*'llama3'",
-        ),
+        ("llama", {"rope_scaling": None, "rope_parameters": {"rope_type": "longrope"}}, "'longrope'.*'llama3'"),
         ("llama", {"rope_scaling": {"rope_type": "linear"}}, "needs a factor"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor = 0.5"),
         ("llama", {"hidden_act": "gelu"}, "hidden_act = 'gelu'.*'silu'"),
@@ -38,11 +30,7 @@ INT4 = {"config_groups": {"g": {"weights": {"type": "int", "num_bits": 4, "strat
         ("llama", {"octavo_format_version": 2}, "needs a newer Octavo"),
         ("llama", {"quantization_config": {"quant_method": "awq"}}, "'awq' is not supported.*FP8"),
         ("llama", {"quantization_config": {"quant_method": "compressed-tensors", **INT4}}, "int4 by group"),
-        (
-            "llama",
-            {"quantization_config": {"quant_method": "fp8", "weight_block_size": [64, 64]}},
-            r"\[64, 64\]",
-        ),
+        ("llama", {"quantization_config": {"quant_method": "fp8", "weight_block_size": [64, 64]}}, r"\[64, 64\]"),
         ("mistral", {"layer_types": ["chunked_attention"] * 2}, "'chunked_attention'"),
         ("deepseek-v3", {"topk_method": "lottery"}, "topk_method = 'lottery'.*'noaux_tc'"),
         ("deepseek-v3", {"scoring_func": "tanh"}, "scoring_func = 'tanh'"),
@@ -67,9 +55,7 @@ def test_a_config_is_refused_before_its_weights_are_looked_for(variant, keys, me
     ],
 )
 def test_no_tensor_is_guessed_or_ignored(changes, message, tiny, tmp_path):
-    tensors = {
-        name: value for name, value in (read_tensors(tiny("llama")) | changes).items() if value is not None
-    }
+    tensors = {name: value for name, value in (read_tensors(tiny("llama")) | changes).items() if value is not None}
     with pytest.raises(OctavoError, match=message):
         start(write_checkpoint(tmp_path / "model", tiny("llama"), tensors))
 

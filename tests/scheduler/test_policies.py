@@ -20,9 +20,7 @@ def text(length, seed=0):
 
 
 def simulate(pages=64, host_pages=0, lanes=FULL, max_rows=8, max_tokens=256, **limits):
-    return Simulation(
-        SchedulerLimits(lanes, pages, max_rows, max_tokens, **limits), host_pages, depth=2, seed=0
-    )
+    return Simulation(SchedulerLimits(lanes, pages, max_rows, max_tokens, **limits), host_pages, depth=2, seed=0)
 
 
 def add(simulation, prompt, max_tokens=2, **fields):
@@ -33,9 +31,7 @@ def add(simulation, prompt, max_tokens=2, **fields):
 def cached(simulation, prompt, max_tokens=2, **fields):
     request = add(simulation, prompt, max_tokens, **fields)
     simulation.drain()
-    assert simulation.outputs[request] == expected_output(
-        simulation.owners[request], prompt, Sampling(max_tokens)
-    )
+    assert simulation.outputs[request] == expected_output(simulation.owners[request], prompt, Sampling(max_tokens))
     return simulation.cached[request]
 
 
@@ -48,9 +44,7 @@ def test_a_burst_on_a_cold_prefix_computes_it_once():
     assert simulation.scheduler.computed_tokens == 8192 + 64 * 5
 
 
-@pytest.mark.parametrize(
-    ("length", "common", "hit"), [(100, 100, 99), (64, 64, 63), (100, 45, 45), (100, 1, 1)]
-)
+@pytest.mark.parametrize(("length", "common", "hit"), [(100, 100, 99), (64, 64, 63), (100, 45, 45), (100, 1, 1)])
 def test_a_hit_runs_to_the_token_and_leaves_one(length, common, hit):
     simulation = simulate()
     assert cached(simulation, text(length)) == 0
@@ -94,6 +88,20 @@ def test_a_preempted_sequence_comes_back_from_the_host():
     assert computed[0] <= 2 * 370 < computed[1]
 
 
+def test_a_long_host_hit_does_not_wait_for_the_running_rows_to_end():
+    simulation = simulate(pages=400, host_pages=800, max_rows=40, max_tokens=2048)
+    simulation.read, simulation.copy_chance = lambda *row: None, 1
+    for seed in range(4):
+        cached(simulation, text(6000, seed))
+    for row in range(32):  # one of them takes a page at every step
+        add(simulation, text(1 + row, 10 + row), max_tokens=120)
+    simulation.step()
+    returning = add(simulation, text(6000), max_tokens=1)
+    while returning not in simulation.finished:
+        simulation.step()
+    assert len(simulation.scheduler.running) == 32
+
+
 def test_recomputing_is_chosen_when_it_is_quicker():
     simulation = simulate(pages=8, host_pages=64)
     for seed in range(2):
@@ -132,23 +140,14 @@ def test_cached_prompts_go_first_but_starve_nobody():
 
 def test_priority_orders_admission_and_preemption():
     simulation = simulate(pages=10, max_rows=2)
-    late, _, urgent = (
-        add(simulation, text(60, seed), 200, priority=rank) for seed, rank in enumerate([5, 0, -5])
-    )
+    late, _, urgent = (add(simulation, text(60, seed), 200, priority=rank) for seed, rank in enumerate([5, 0, -5]))
     simulation.drain()
     assert list(simulation.finished)[::2] == [urgent, late]
 
 
 def test_groups_take_the_division_that_saves_most():
     system, first, second = ([object() for _ in range(pages)] for pages in (4, 50, 50))
-    paths = [
-        system + first,
-        system + second,
-        system + first,
-        [object()] * 9,
-        system + second[:40],
-        system[:3],
-    ]
+    paths = [system + first, system + second, system + first, [object()] * 9, system + second[:40], system[:3]]
     found = sorted((rows.tolist(), tokens) for rows, tokens in find_groups(paths, min_saving=0))
     assert found == [([0, 2], 54 * 32), ([1, 4], 44 * 32)]
     [(rows, tokens)] = find_groups([system + first[:1], system + first[:1], system, system], min_saving=0)

@@ -37,16 +37,12 @@ def storm(seed, **faults):
         seals_pages=not lanes[-1].recent,
     )
     host_pages = dice.choice([0, 2, least, 200]) if limits.prefix_caching else 0
-    simulation = Simulation(
-        limits, host_pages, dice.choice([1, 2]), seed, dice.choice([0, 0, 0.3, 1]), **faults
-    )
+    simulation = Simulation(limits, host_pages, dice.choice([1, 2]), seed, dice.choice([0, 0, 0.3, 1]), **faults)
     scheduler, histories, samplings, aborted = simulation.scheduler, [], {}, set()
     documents = [dice.choices(range(5), k=260) for _ in range(3)]
 
     for request in range(24):
-        base = dice.choice(
-            [*documents, *(simulation.prompts[r] + simulation.outputs[r] for r in histories[-2:])]
-        )
+        base = dice.choice([*documents, *(simulation.prompts[r] + simulation.outputs[r] for r in histories[-2:])])
         prompt = base[: dice.choice([1, 32, 64, 160, 260, dice.randrange(1, 260)])]
         prompt += dice.choices(range(5), k=dice.choice([0, 0, 3, 20])) + [POISON] * (dice.random() < 0.04)
         samplings[request] = Sampling(
@@ -68,9 +64,7 @@ def storm(seed, **faults):
 
     assert simulation.finished.keys() == samplings.keys() - aborted
     for request, sampling in samplings.items():
-        owner, prompt, output = (
-            part[request] for part in (simulation.owners, simulation.prompts, simulation.outputs)
-        )
+        owner, prompt, output = (part[request] for part in (simulation.owners, simulation.prompts, simulation.outputs))
         if POISON in prompt and sampling.max_tokens:
             assert not output
             assert simulation.finished.get(request, "error") == "error"

@@ -87,9 +87,7 @@ def mean_kl(exact, lossy):
 
 @functools.lru_cache(2)
 def reference(model):
-    return transformers.AutoModelForCausalLM.from_pretrained(
-        model, dtype=torch.float32, attn_implementation="eager"
-    )
+    return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, attn_implementation="eager")
 
 
 @torch.no_grad()

@@ -38,16 +38,10 @@ class Simulation:
         self.scheduler, self.limits, self.depth = Scheduler(limits), limits, depth
         self.scheduler.cache.offload.host.grow(host_pages)
         self.random, self.failure_rate, self.copies_wait = random.Random(seed), failure_rate, copies_wait
+        self.copy_chance = 0.7  # that a transfer moves one more page in a step
         self.device, self.host = {}, {}  # page -> {offset: (lane, digest)}
         self.tables, self.last_token, self.contexts = {}, {}, {}
-        self.owners, self.prompts, self.outputs, self.finished, self.cached, self.scored = (
-            {},
-            {},
-            {},
-            {},
-            {},
-            {},
-        )
+        self.owners, self.prompts, self.outputs, self.finished, self.cached, self.scored = ({}, {}, {}, {}, {}, {})
         self.unrun, self.results, self.transfers = deque(), deque(), []
         self.launched = self.run_count = self.grouped_steps = self.idle_steps = 0
 
@@ -88,7 +82,7 @@ class Simulation:
     def advance_transfers(self, wait):
         for index, entry in enumerate(list(self.transfers)):
             transfer, after, remaining = entry
-            while remaining and ((wait and index == 0) or self.random.random() < 0.7):
+            while remaining and ((wait and index == 0) or self.random.random() < self.copy_chance):
                 self.run_until(after)
                 page, copy = remaining.pop()
                 if transfer.to_host:
@@ -99,9 +93,7 @@ class Simulation:
                 self.transfers.remove(entry)
                 if failed := self.random.random() < self.failure_rate:
                     for page, copy in transfer.pages:
-                        (self.host if transfer.to_host else self.device)[
-                            copy if transfer.to_host else page
-                        ] = {}
+                        (self.host if transfer.to_host else self.device)[copy if transfer.to_host else page] = {}
                 self.scheduler.finish_transfer(transfer.id, None if failed else 0.0)
 
     def commit(self):
@@ -125,9 +117,7 @@ class Simulation:
         for source, target in step.copies:
             self.device[target] = dict(self.device[source])
         rows, packed, every_digest = [], step.tokens.tolist(), []
-        for slot, count, length, samples in zip(
-            step.slots, step.counts, step.lengths, step.samples, strict=True
-        ):
+        for slot, count, length, samples in zip(step.slots, step.counts, step.lengths, step.samples, strict=True):
             owner, tokens = self.contexts[slot]
             new, packed = packed[:count], packed[count:]
             tokens[length - count : length] = [self.last_token[slot] if t == LAST_SAMPLED else t for t in new]
@@ -155,9 +145,7 @@ class Simulation:
 
     def write(self, slot, start, states, samples):
         if self.limits.seals_pages:
-            assert all(
-                (position + 1) % PAGE_TOKENS for position in range(len(states) - samples + 1, len(states))
-            )
+            assert all((position + 1) % PAGE_TOKENS for position in range(len(states) - samples + 1, len(states)))
         for lane, rule in enumerate(self.limits.lanes):
             for position in range(start, len(states) if rule.recent else min(rule.sink, len(states))):
                 index, offset = divmod(position, PAGE_TOKENS)

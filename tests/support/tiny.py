@@ -107,16 +107,12 @@ def tiny_checkpoint(folder, family="llama", old_spelling=True, **overrides):
                 tensor.normal_(1 if "norm" in name else 0, 0.2)
     model.save_pretrained(folder, max_shard_size="150KB")
     if old_spelling:  # only the keys given, as published models have them; transformers 5 writes its own
-        (folder / "config.json").write_text(
-            json.dumps(keys | {"model_type": family, "torch_dtype": "float32"})
-        )
+        (folder / "config.json").write_text(json.dumps(keys | {"model_type": family, "torch_dtype": "float32"}))
     return str(folder)
 
 
 def read_tensors(folder):
-    return {
-        name: value for path in Path(folder).glob("*.safetensors") for name, value in load_file(path).items()
-    }
+    return {name: value for path in Path(folder).glob("*.safetensors") for name, value in load_file(path).items()}
 
 
 def write_checkpoint(folder, source, tensors, **config):
