@@ -9,14 +9,14 @@ from typing import NamedTuple
 
 from ...configs.retention import PAGE_TOKENS, UNBOUNDED
 from . import vectors as vec
-from .launch import Bytes, Floats, Ints, Values, View
+from .jobs import Bytes, Floats, Ints, Values, View
 from .pages import EXACT, INT4, Cache, Pages, decode, hadamard, locate
 from .panels import PANEL, TILE_ROWS, interleave, multiply, transpose
 from .plan import PIECE_FIELDS
 from .vectors import LANES, LOG2_E, copy, device_function, load, store
 
 # Keys at a time. Few rows wait for memory, and are quickest while their panels stay in the L1 cache.
-SMALL_BLOCK, LARGE_BLOCK = 64, 256
+SMALL_BLOCK, LARGE_BLOCK = 32, 128
 PREFETCH_KEYS = 64
 LOWEST = -1e30  # stands for -inf where two may be subtracted
 HEADROOM = 8  # weights may grow to 2**8 before a row's sums are rescaled

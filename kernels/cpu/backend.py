@@ -1,5 +1,6 @@
 """The CPU backend: allocates each operation's result and launches its kernels."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -43,7 +44,12 @@ class CpuBackend:
     min_shared_reads = 512
 
     def __init__(self, device: torch.device, dtype: torch.dtype, layout: CacheLayout) -> None:
-        self._dtype, self._layout, self._launch = dtype, layout, Team(dtype).launch
+        team = Team(dtype)
+        self._dtype, self._layout, self._launch = dtype, layout, team.launch
+        # Only long rows need these, so a short warm-up would leave them to compile during a request.
+        team.load(attention.merge)
+        if any(layer.shape.latent for layer in layout.layers):
+            team.load(pages.read_kv)
         self._group_heads = max(layer.shape.heads // layer.shape.kv_heads for layer in layout.layers)
         self._plan_kinds = sorted({_plan_kind(layer.shape.retention) for layer in layout.layers})
         self._slab = torch.empty(0, dtype=dtype)
@@ -88,11 +94,11 @@ class CpuBackend:
         return self._multiply(x, weight, torch.float32)
 
     def _multiply(self, x: Tensor, weight: Weight, dtype: torch.dtype, blocks: Tensor | None = None) -> Tensor:
-        packed, x, rows = weight.packed, _widened(x, weight.packed.depth), x.shape[0]
-        out = self._empty(rows, packed.outputs, dtype=dtype)
+        packed, x, (rows, *by_head, _) = weight.packed, _widened(x, weight.packed.depth), x.shape
+        out, heads = self._empty(rows, *by_head, packed.outputs, dtype=dtype), math.prod(by_head)
         count = -(-rows // weight.block_rows) if blocks is None else blocks.shape[0]
-        job = *packed, x.data_ptr(), x.stride(0), rows, count, _address(blocks), out.data_ptr(), dtype != self._dtype
-        self._launch(linear.linear, count * packed.panels, *job)
+        job = *packed, *_view(x), heads, rows, count, _address(blocks), out.data_ptr(), dtype != self._dtype
+        self._launch(linear.linear, heads * count * packed.panels, *job)
         return out
 
     def norm(self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None) -> Tensor:
@@ -218,4 +224,4 @@ def _plan_kind(retention: Retention) -> str:
 
 def _widened(x: Tensor, depth: int) -> Tensor:
     """16-bit values are multiplied in pairs, so an odd depth gets a column of zeros."""
-    return x if x.shape[1] == depth else pad(x, (0, 1))
+    return x if x.shape[-1] == depth else pad(x, (0, 1))

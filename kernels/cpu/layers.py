@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from . import vectors as vec
-from .launch import Bytes, Floats, Ints, Values, View
+from .jobs import Bytes, Floats, Ints, Values, View
 from .vectors import LANES, device_function, load, store
 
 

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from . import vectors as vec
-from .launch import Bytes, Floats, Ints, Values
+from .jobs import Bytes, Floats, Ints, Values, View
 from .panels import PANEL, PANEL_ROW_BYTES, TILE_ROWS, multiply
 from .vectors import LANES, LOG2_E, load, store
 
@@ -23,12 +23,12 @@ class Packed(NamedTuple):
 
 class Linear(NamedTuple):
     weight: Packed
-    x: Values
-    x_stride: int
+    x: View
+    heads: int  # each has its own matrix, as an expert does
     rows: int
     block_count: int
     blocks: Ints  # for experts: [blocks, 3] of (expert, first row, rows)
-    out: Bytes  # [rows, outputs]
+    out: Bytes  # [rows, heads, outputs]
     wide: int  # the result is fp32
 
 
@@ -36,7 +36,8 @@ def linear(job: Linear, task: int, scratch: Bytes) -> None:
     """A task is one panel times one block of rows, which stays in the L2 cache from panel to panel."""
     weight, sums = job.weight, vec.as_floats(scratch)
     block, index = divmod(task, weight.panels)
-    expert, first = 0, job.rows * block // job.block_count
+    head, block = divmod(block, job.block_count)
+    expert, first = head, job.rows * block // job.block_count
     rows = job.rows * (block + 1) // job.block_count - first
     if vec.is_given(job.blocks):
         expert, first, rows = job.blocks[3 * block], job.blocks[3 * block + 1], job.blocks[3 * block + 2]
@@ -53,11 +54,11 @@ def linear(job: Linear, task: int, scratch: Bytes) -> None:
         start, end = first + rows * tile // tiles, first + rows * (tile + 1) // tiles
         # One tile is bound by memory, and reads just ahead. Several share out fetching the next panel.
         ahead = vec.as_int8(panel) + (PREFETCH_BYTES if tiles == 1 else panel_bytes + panel_bytes * tile // tiles)
-        x, step = job.x + start * job.x_stride, -(-PANEL_ROW_BYTES // tiles)
-        multiply(x, job.x_stride, end - start, panel, weight.depth, sums, PANEL, False, ahead, step)
+        x, step = job.x.data + start * job.x.stride + head * job.x.head_stride, -(-PANEL_ROW_BYTES // tiles)
+        multiply(x, job.x.stride, end - start, panel, weight.depth, sums, PANEL, False, ahead, step)
         for row in range(end - start):
             low, high = load(sums + row * PANEL) + low_bias, load(sums + row * PANEL + LANES) + high_bias
-            place = (start + row) * weight.outputs + column
+            place = ((start + row) * job.heads + head) * weight.outputs + column
             out, wide_out = vec.as_type_of(job.out, x) + place, vec.as_floats(job.out) + place
             if weight.gated:
                 store(out, low * high / (1 + vec.exp2(vec.maximum(low, -87) * -LOG2_E)), columns)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ...configs.retention import PAGE_TOKENS
 from . import vectors as vec
-from .launch import Bytes, Floats, Ints, Values, View
+from .jobs import Bytes, Floats, Ints, Values, View
 from .vectors import LANES, copy, device_function, load, store
 
 FORMATS = {"auto": 0, "int8": 1, "fp8": 2, "int4": 3}

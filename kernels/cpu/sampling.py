@@ -7,7 +7,7 @@ import numpy as np
 
 from ..backend import NO_TOKEN
 from . import vectors as vec
-from .launch import Bytes, Floats, Ints
+from .jobs import Bytes, Floats, Ints
 from .vectors import LANES, LOG2_E, device_function, load, store
 
 LOWEST = float(np.finfo(np.float32).min)

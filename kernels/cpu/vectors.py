@@ -262,7 +262,7 @@ def prefetch(builder: Any, pointer: Any) -> None:
     """Starts to read two cache lines. Any address will do."""
     for line in (0, 64):
         address = builder.gep(builder.bitcast(pointer, I8.as_pointer()), [I64(line)])
-        call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(2), I32(1))
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))
 
 
 def _cast(stored: Any, element: ir.Type) -> Any:

@@ -39,9 +39,7 @@ class Rig:
         return self.name == "triton" and self.device.type == "cpu"
 
     def backend(self, dtype=torch.float32, layout=None):
-        return load_backend(
-            self.name, self.device, dtype, layout or plan_layout([GQA], "auto", dtype.itemsize)
-        )
+        return load_backend(self.name, self.device, dtype, layout or plan_layout([GQA], "auto", dtype.itemsize))
 
     def put(self, x):
         return None if x is None else x.to(self.device, copy=True)
@@ -58,9 +56,7 @@ class Pool:
     `shared` lists (slots, tokens) that start with the same pages. `skipped_pages` lie untouched below.
     """
 
-    def __init__(
-        self, rig, shape, lengths, dtype=torch.float32, cache_format="auto", shared=(), skipped_pages=0
-    ):
+    def __init__(self, rig, shape, lengths, dtype=torch.float32, cache_format="auto", shared=(), skipped_pages=0):
         self.rig, self.shape, self.dtype, self.format = rig, shape, dtype, cache_format
         layout = plan_layout([shape, shape], cache_format, dtype.itemsize)
         self.backend, self.layer = rig.backend(dtype, layout), layout.layers[1]
@@ -91,9 +87,7 @@ class Pool:
 
     def write(self, counts, groups=(), bucket=None):
         """Stores the next tokens of each {slot: count}. Returns the turned queries and the batch."""
-        spans = {
-            slot: range(self.written[slot], self.written[slot] + count) for slot, count in counts.items()
-        }
+        spans = {slot: range(self.written[slot], self.written[slot] + count) for slot, count in counts.items()}
         for slot, span in spans.items():
             needed = list(self.shape.retention.needed_pages(span.start, span.stop))
             self.table[slot] = WILD_PAGE
@@ -114,12 +108,8 @@ class Pool:
         return self.backend.write_kv(q, k, v, self.rope, self.cache, batch), batch
 
     def _packed(self, source, counts, padding):
-        parts = [
-            source[slot][self.written[slot] - count : self.written[slot]] for slot, count in counts.items()
-        ]
-        return self.rig.strided(
-            torch.cat([*parts, parts[0].new_full((padding, *parts[0].shape[1:]), torch.nan)])
-        )
+        parts = [source[slot][self.written[slot] - count : self.written[slot]] for slot, count in counts.items()]
+        return self.rig.strided(torch.cat([*parts, parts[0].new_full((padding, *parts[0].shape[1:]), torch.nan)]))
 
     def step(self, counts, groups=(), bucket=None):
         """Writes, attends, and holds every row to the oracle. Returns the output."""

@@ -28,9 +28,7 @@ def random_matrix(rig, dtype, *shape, biased=False, scales=0):
 
 @each_dtype
 @pytest.mark.parametrize("gated", [False, True], ids=["plain", "gated"])
-@pytest.mark.parametrize(
-    ("inputs", "outputs", "biased"), [(64, 128, False), (75, 38, True), (272, 200, True)]
-)
+@pytest.mark.parametrize(("inputs", "outputs", "biased"), [(64, 128, False), (75, 38, True), (272, 200, True)])
 def test_linear(rig, dtype, gated, inputs, outputs, biased):
     backend = rig.backend(dtype)
     matrix, values, bias = random_matrix(rig, dtype, outputs, inputs, biased=biased)

@@ -22,9 +22,7 @@ def sample(rig, logits, filters):
     """Returns each row's token and noise key."""
     keys = torch.randint(-(2**31), 2**31, (2, len(logits))).int()
     dtypes = (torch.float32, torch.int32, torch.float32, torch.float32)
-    columns = [
-        torch.tensor(x, dtype=dtype) for x, dtype in zip(zip(*filters, strict=True), dtypes, strict=True)
-    ]
+    columns = [torch.tensor(x, dtype=dtype) for x, dtype in zip(zip(*filters, strict=True), dtypes, strict=True)]
     on_device = rig.strided(logits)
     tokens = rig.backend().sample(on_device, Draws(*map(rig.put, [*columns, *keys])))
     assert tokens.dtype == torch.int32
@@ -75,13 +73,7 @@ def test_greedy_takes_the_lowest_id_among_equals(rig):
 
 
 def test_extreme_settings_give_the_greedy_token(rig):
-    filters = [
-        (1e-30, 0, 1.0, 0.0),
-        (1e-5, 0, 0.9, 0.0),
-        (1.0, 1, 1.0, 0.0),
-        (1.0, 0, 1e-30, 0.0),
-        (1.0, 0, 1.0, 1.0),
-    ]
+    filters = [(1e-30, 0, 1.0, 0.0), (1e-5, 0, 0.9, 0.0), (1.0, 1, 1.0, 0.0), (1.0, 0, 1e-30, 0.0), (1.0, 0, 1.0, 1.0)]
     logits = torch.randn(len(filters), 300) * 20
     assert sample(rig, logits, filters)[0] == logits.argmax(1).tolist()
 

@@ -68,9 +68,7 @@ def experts(x, picks, weights, gate_up, down):
     out = torch.zeros(x.shape, dtype=torch.float64)
     for token, place in np.ndindex(*picks.shape):
         expert = picks[token, place]
-        out[token] += weights[token, place] * linear(
-            linear(x[token], gate_up[expert], gated=True), down[expert]
-        )
+        out[token] += weights[token, place] * linear(linear(x[token], gate_up[expert], gated=True), down[expert])
     return out
 
 
