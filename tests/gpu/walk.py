@@ -96,9 +96,7 @@ def serve_varied_requests(engine):
     for index in range(40):
         size = rng.choice([1, 2, 7, 9, 16, 17, 33, 100, 170, 171, 513, 2500, 9000])
         prompt = (rng.choice(prefixes) + rng.choices(range(1000), k=size))[: longest - 40]
-        engine.submit(
-            Request(index, prompt, Sampling(rng.randint(1, 30), logprobs=rng.choice([None, None, 3])))
-        )
+        engine.submit(Request(index, prompt, Sampling(rng.randint(1, 30), logprobs=rng.choice([None, None, 3]))))
         for _ in range(rng.randint(0, 2)):
             engine.step()
     while engine.busy:
@@ -113,11 +111,7 @@ def walk(model, cache_format, capability, ranks=1, whole=False):
     with tempfile.TemporaryDirectory() as folder, absent_gpu(capability) as launches:
         Path(folder, "config.json").write_text(json.dumps(config))
         settings = EngineSettings(
-            model=folder,
-            load_format="dummy",
-            kv_cache_dtype=cache_format,
-            kv_cache_tokens=1 << 18,
-            host_cache_gb=0,
+            model=folder, load_format="dummy", kv_cache_dtype=cache_format, kv_cache_tokens=1 << 18, host_cache_gb=0
         )
         device = MetaGpu(launches)
         try:
@@ -136,11 +130,7 @@ def walk(model, cache_format, capability, ranks=1, whole=False):
         if ranks == 1 and not whole:
             serve_varied_requests(engine)
     kernels = [
-        {
-            "name": launch.name,
-            "warmed": launch.kernel.hash in warmed,
-            "warps": launch.kernel.metadata.num_warps,
-        }
+        {"name": launch.name, "warmed": launch.kernel.hash in warmed, "warps": launch.kernel.metadata.num_warps}
         | {"shared_bytes": launch.shared_bytes}
         | (launch.machine_code if capability == 90 else {})
         for launch in {launch.kernel.hash: launch for launch in launches}.values()
@@ -161,7 +151,9 @@ def problems(model, cache_format, capability, result):
         if kernel.get("spilled_bytes"):
             found.append(f"{name} spills {kernel['spilled_bytes']} bytes")
         if loop and name in PIPELINED:
-            if "LDGSTS.E.BYPASS.128" not in loop:
+            # At head size 64, an int4 tile has only 8 bytes for each thread of 8 warps.
+            is_small = (model, cache_format, kernel["warps"]) == ("Llama-3.2-1B", "int4", 8)
+            if ("LDGSTS.E.64" if is_small else "LDGSTS.E.BYPASS.128") not in loop:
                 found.append(f"{name} has no wide asynchronous loads in its loop")
             if {"LDS.U8", "LDS.S8"} & loop.keys():
                 found.append(f"{name} reads shared memory by the byte")
@@ -169,9 +161,7 @@ def problems(model, cache_format, capability, result):
 
 
 def every_case():
-    cases = [(model, "auto", 1) for model in MODELS] + [
-        (model, "auto", ranks) for model, ranks in SHARDED.items()
-    ]
+    cases = [(model, "auto", 1) for model in MODELS] + [(model, "auto", ranks) for model, ranks in SHARDED.items()]
     cases += [(model, cache_format, 1) for cache_format, models in QUANTIZED.items() for model in models]
     return [f"{model}:{cache_format}:{gpu}:{ranks}" for gpu in GPUS for model, cache_format, ranks in cases]
 
@@ -192,10 +182,7 @@ def main():
             print(json.dumps(result | {"problems": found}))
             continue
         kernels = result.get("kernels", [])
-        print(
-            f"{case:36} {len(kernels):3} kernels  {'; '.join(found) or result.get('refused', 'ok')}",
-            flush=True,
-        )
+        print(f"{case:36} {len(kernels):3} kernels  {'; '.join(found) or result.get('refused', 'ok')}", flush=True)
         for kernel in kernels * options.kernels:
             print("   ", *(f"{key}={sum(x.values()) if key == 'loop' else x}" for key, x in kernel.items()))
     return failed

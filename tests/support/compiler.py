@@ -88,6 +88,7 @@ def absent_gpu(capability):
         assert all(size <= 65535 for size in grid[1:]), f"{function.__name__} has the grid {grid}"
         launch = Launch(run(function, *args, grid=grid, warmup=True, **kwargs), grid)
         assert launch.shared_bytes <= shared_limit, f"{launch.name} needs {launch.shared_bytes} shared bytes"
+        assert (launch.kernel.metadata.tmem_size or 0) <= 512, f"{launch.name} needs too much tensor memory"
         launches.append(launch)
         return launch.kernel
 
