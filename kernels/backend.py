@@ -125,7 +125,10 @@ class Backend(Protocol):
         ...
 
     def linear(self, x: Tensor, weight: Packed) -> Tensor:
-        """[tokens, in] to [tokens, out]. A gated weight gives silu(gate) * up: [tokens, out / 2]."""
+        """[tokens, in] to [tokens, out]. A gated weight gives silu(gate) * up: [tokens, out / 2].
+
+        A plain [heads, out, in] weight, which may be any view, takes [tokens, heads, in] to [tokens, heads, out].
+        """
         ...
 
     def logits(self, x: Tensor, weight: Packed) -> Tensor:

@@ -82,9 +82,9 @@ class LatentAttention:
             rotation = hadamard(shape.value_dim).to(loader.device)
             self.rotation = self.backend.pack(Matrix(rotation.to(loader.dtype)))
             up = up @ rotation.T
-        self.up = up.to(loader.dtype)  # [heads * (nope_dim + value_dim), rank]
-        by_head = self.up.unflatten(0, (shape.heads, -1))
-        self.key_up, self.value_up = by_head[:, : latent.nope_dim], by_head[:, latent.nope_dim :].mT
+        up = up.to(loader.dtype)  # [heads * (nope_dim + value_dim), rank]
+        key_up, value_up = up.unflatten(0, (shape.heads, -1)).split([latent.nope_dim, latent.value_dim], 1)
+        self.up, self.key_up, self.value_up = (self.backend.pack(Matrix(x)) for x in (up, key_up.mT, value_up))
 
     def __call__(self, x: Tensor, cache: Cache, context: Context) -> Tensor:
         backend, tokens = self.backend, x.shape[0]
@@ -100,14 +100,15 @@ class LatentAttention:
             q_rotary, rotary_keys[:, None], latents[:, None], context.rope, cache, context.batch
         )
 
-        out = x.new_empty(tokens, self.shape.heads, self.latent.value_dim)
+        parts = []
         if absorbed := context.expanded[0].first_token if context.expanded else tokens:
-            q_latent = torch.bmm(q_nope[:absorbed].transpose(0, 1), self.key_up).transpose(0, 1)
+            q_latent = backend.linear(q_nope[:absorbed], self.key_up)
             mixed = backend.attend(q_rotary[:absorbed], cache, context.batch, self.scale, q_latent)
-            torch.bmm(mixed.transpose(0, 1), self.value_up, out=out[:absorbed].transpose(0, 1))
+            parts.append(backend.linear(mixed, self.value_up))
         for row in context.expanded:
             span = slice(row.first_token, row.first_token + row.tokens)
-            out[span] = self._attend_expanded(torch.cat([q_nope[span], q_rotary[span]], 2), cache, row)
+            parts.append(self._attend_expanded(torch.cat([q_nope[span], q_rotary[span]], 2), cache, row).to(x.dtype))
+        out = torch.cat(parts) if len(parts) > 1 else parts[0]
         return backend.linear(out.view(tokens, -1), self.output)
 
     def _attend_expanded(self, q: Tensor, cache: Cache, row: ExpandedRow) -> Tensor:
@@ -116,7 +117,7 @@ class LatentAttention:
         lse = out.new_full((row.tokens, heads), -torch.inf)
         for start in range(0, row.length, EXPANDED_KEYS):
             rotary_keys, latents = self.backend.read_kv(cache, row.slot, start, min(start + EXPANDED_KEYS, row.length))
-            expanded = (latents[:, 0] @ self.up.T).unflatten(1, (heads, -1))
+            expanded = self.backend.linear(latents[:, 0], self.up).unflatten(1, (heads, -1))
             keys = torch.cat([expanded[..., :nope_dim], rotary_keys.expand(-1, heads, -1)], 2)
             offset = row.length - row.tokens - start
             self.backend.attend_dense(q, keys, expanded[..., nope_dim:], self.scale, offset, out, lse)

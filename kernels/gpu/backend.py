@@ -51,6 +51,10 @@ class TritonBackend:
         return table.values.index_select(0, tokens)
 
     def linear(self, x: Tensor, weight: Weight) -> Tensor:
+        if x.dim() == 3:
+            out = x.new_empty(*x.shape[:2], weight.values.shape[1])
+            torch.bmm(x.transpose(0, 1), weight.values.mT, out=out.transpose(0, 1))
+            return out
         if weight.scales is not None:
             return matmul.matmul(x, weight, self.launches.matmul(len(x), True), x.dtype)
         out = torch.nn.functional.linear(x, weight.values, weight.bias)
@@ -94,9 +98,7 @@ class TritonBackend:
             work |= {f"{kind}.{name}": array for name, array in arrays.items()}
         return work
 
-    def write_kv(
-        self, q: Tensor, k: Tensor, v: Tensor, rope: Rope, cache: PagedCache, batch: Batch
-    ) -> Tensor:
+    def write_kv(self, q: Tensor, k: Tensor, v: Tensor, rope: Rope, cache: PagedCache, batch: Batch) -> Tensor:
         return pages.write_kv(q, k, v, rope, cache, batch)
 
     def attend(
@@ -137,9 +139,7 @@ class TritonBackend:
 
         def shares(width: int, tile: AttentionTile, min_keys: int) -> Shares:
             tasks = shape.kv_heads * -(-width * group // tile.queries)
-            return Shares(
-                width, max(1, self.launches.gpu.multiprocessors * tile.programs // tasks), min_keys, reach
-            )
+            return Shares(width, max(1, self.launches.gpu.multiprocessors * tile.programs // tasks), min_keys, reach)
 
         width, wide = bucket_width or max(1, 16 // group), self._tile(shape)
         return (
@@ -149,9 +149,7 @@ class TritonBackend:
 
     def _require_fp8(self, what: str, advice: str) -> None:
         if (found := self.launches.gpu.capability) < FIRST_WITH_FP8:
-            raise OctavoError(
-                f"{what} needs a GPU of compute capability 8.9 or more, not {found / 10}. {advice}"
-            )
+            raise OctavoError(f"{what} needs a GPU of compute capability 8.9 or more, not {found / 10}. {advice}")
 
 
 def _kind(shape: AttentionShape) -> str:

@@ -38,7 +38,8 @@ class Assignment(NamedTuple):
 def pack(matrix: Matrix, gated: bool) -> Weight:
     values, bias, scales = matrix
     if scales is None:
-        return Weight(values.contiguous(), bias, None, gated)
+        # Matrices by head are views of one that is also packed whole.
+        return Weight(values if values.dim() == 3 else values.contiguous(), bias, None, gated)
     values = values.view(torch.uint8)
     if missing := -values.shape[-1] % FP8_BLOCK:
         values = torch.nn.functional.pad(values, (0, missing))

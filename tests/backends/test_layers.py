@@ -52,6 +52,17 @@ def test_fp8_weights(rig, gated, scales):
 
 
 @each_dtype
+def test_each_head_has_its_own_matrix(rig, dtype):
+    backend, values = rig.backend(dtype), (torch.randn(3, 24, 40) / 5).to(dtype)
+    weight = backend.pack(Matrix(rig.put(values).mT))
+    for tokens in (1, 400):
+        x = torch.randn(tokens, 3, 24).to(dtype)
+        out = backend.linear(rig.strided(x), weight)
+        assert out.is_contiguous()
+        assert_near(out, torch.einsum("thi,hio->tho", x.double(), values.double()), TOLERANCE[dtype])
+
+
+@each_dtype
 def test_one_matrix_embeds_and_gives_unrounded_logits(rig, dtype):
     backend = rig.backend(dtype)
     matrix, values, _ = random_matrix(rig, dtype, 301, 50)
