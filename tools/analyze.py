@@ -22,11 +22,7 @@ from .output import progress_bar, table
 from .subject import Subject
 
 # (upper bound in nats, colour, name)
-BANDS = (
-    (3.5, "#8fd0a0", "concentrated"),
-    (5.0, "#f3cf6b", "worth trying"),
-    (math.inf, "#ee8f86", "leave alone"),
-)
+BANDS = ((3.5, "#8fd0a0", "concentrated"), (5.0, "#f3cf6b", "worth trying"), (math.inf, "#ee8f86", "leave alone"))
 WINDOW_SHARES = (1 / 16, 1 / 8, 1 / 4, 3 / 8, 1 / 2, 3 / 4, 1)
 
 
@@ -60,31 +56,23 @@ def allot(errors: np.ndarray, costs: np.ndarray, total: float) -> list[int]:
         picks[row] = column
 
 
-def run(
-    settings: EngineSettings, texts: Sequence[Path], length: int, count: int, keep: float
-) -> dict[str, Any]:
+def run(settings: EngineSettings, texts: Sequence[Path], length: int, count: int, keep: float) -> dict[str, Any]:
     subject = Subject.find(settings)
     subject.check_length("--length", length)
     shapes, obstacle = subject.model.attention_shapes, merging.obstacle(subject.model)
     windows = sorted({max(1, int(share * length) // PAGE_TOKENS) * PAGE_TOKENS for share in WINDOW_SHARES})
     rules = list(zip(*(_rules(subject, [window]) for window in windows), strict=True))
     if not (least := _share(subject, windows[:1], length)) <= keep:
-        raise OctavoError(
-            f"--keep {keep:g} is too little: at --length {length} the smallest budgets keep {least:.2f}."
-        )
+        raise OctavoError(f"--keep {keep:g} is too little: at --length {length} the smallest budgets keep {least:.2f}.")
     _, passages = Reader(subject.checkpoint, texts).split(length, count)
     model, layers, errors = DenseModel(subject, length), [], []
     with progress_bar() as progress, torch.no_grad():
-        traces = [
-            model.trace(passage) for passage in progress.track(passages, description="Reading the text")
-        ]
+        traces = [model.trace(passage) for passage in progress.track(passages, description="Reading the text")]
         # Whatever is fitted on some passages is judged on the others.
         probes, fitting = traces[: len(traces) // 2], traces[len(traces) // 2 :]
         for index in progress.track(range(len(shapes)), description="Measuring each layer"):
             entropy = np.mean([head_entropy(model, index, trace.inputs[index]) for trace in traces], 0)
-            errors.append(
-                sum(window_errors(model, index, trace.inputs[index], rules[index]) for trace in fitting)
-            )
+            errors.append(sum(window_errors(model, index, trace.inputs[index], rules[index]) for trace in fitting))
             layers.append(
                 {
                     "entropy": float(entropy.mean()),
@@ -106,13 +94,7 @@ def run(
             tokens = next(each for each in descending if _share(subject, each, length) <= keep)
             kl = model.damage(probes, retentions=_rules(subject, tokens))
             budgets[name] = {"tokens": tokens, "cache_share": _share(subject, tokens, length), "kl": kl}
-    return {
-        "model": settings.model,
-        "length": length,
-        "layers": layers,
-        "no_merge": obstacle,
-        "budgets": budgets,
-    }
+    return {"model": settings.model, "length": length, "layers": layers, "no_merge": obstacle, "budgets": budgets}
 
 
 def _rules(subject: Subject, budgets: list[int]) -> list[Retention]:
@@ -123,9 +105,7 @@ def _share(subject: Subject, budgets: list[int], length: int) -> float:
     return subject.using(layer_budgets=budgets).request_bytes(length, 2) / subject.request_bytes(length, 2)
 
 
-def _try_merge(
-    model: DenseModel, index: int, fitting: Sequence[Trace], probes: Sequence[Trace]
-) -> dict[str, Any]:
+def _try_merge(model: DenseModel, index: int, fitting: Sequence[Trace], probes: Sequence[Trace]) -> dict[str, Any]:
     kv_heads = merging.fewer_heads(model.shapes[index].kv_heads)
     merged = merging.merge(model, index, kv_heads, [trace.inputs[index] for trace in fitting])
     return {"kv_heads": kv_heads, "kl": model.damage(probes, {index: merged})}
@@ -134,9 +114,7 @@ def _try_merge(
 def render(report: dict[str, Any]) -> list[RenderableType]:
     def row(index: int, layer: dict[str, Any]) -> list[str | Text]:
         heads, merge = layer["head_entropy"], layer["merge"]
-        bands = np.bincount(
-            np.searchsorted([bound for bound, _, _ in BANDS], heads, "right"), minlength=len(BANDS)
-        )
+        bands = np.bincount(np.searchsorted([bound for bound, _, _ in BANDS], heads, "right"), minlength=len(BANDS))
         return [
             str(index),
             Text(layer["band"], next(color for _, color, name in BANDS if name == layer["band"])),
@@ -148,23 +126,10 @@ def render(report: dict[str, Any]) -> list[RenderableType]:
         ]
 
     budgets = report["budgets"]
-    header = [
-        "Layer",
-        "Band",
-        "Entropy",
-        "Heads\nby band",
-        "Merge\nKV heads",
-        "KL of\nthe merge",
-        "Fitted\nbudget",
-    ]
+    header = ["Layer", "Band", "Entropy", "Heads\nby band", "Merge\nKV heads", "KL of\nthe merge", "Fitted\nbudget"]
     better = min(budgets.values(), key=lambda each: each["kl"])["tokens"]
     return [
-        table(
-            f"Attention over {report['length']:,} tokens",
-            header,
-            map(row, range(len(better)), report["layers"]),
-            2,
-        ),
+        table(f"Attention over {report['length']:,} tokens", header, map(row, range(len(better)), report["layers"]), 2),
         f"The KV heads cannot be merged: {report['no_merge']}.\n"
         if report["no_merge"]
         else "Choose merges by their KL: entropy predicts it poorly. `octavo convert` does so.\n",
@@ -179,8 +144,6 @@ def render(report: dict[str, Any]) -> list[RenderableType]:
 
 def draw(report: dict[str, Any], path: Path) -> None:
     edges = ("under 3.5", "3.5 to 5.0", "over 5.0")
-    hues = [
-        (bound, color, f"{edge}: {name}") for (bound, color, name), edge in zip(BANDS, edges, strict=True)
-    ]
+    hues = [(bound, color, f"{edge}: {name}") for (bound, color, name), edge in zip(BANDS, edges, strict=True)]
     title = f"Attention entropy in nats, over {report['length']:,} tokens"
     heat_map(path, title, [layer["head_entropy"] for layer in report["layers"]], hues)

@@ -69,9 +69,7 @@ class Stream:
                 if choice.get("text") or not choice.get("finish_reason") or not chunks:
                     chunks.append(arrived)
         if not chunks or "completion_tokens" not in usage:
-            raise OctavoError(
-                f"{exchange.url} ended a stream without its usage, so tokens cannot be counted."
-            )
+            raise OctavoError(f"{exchange.url} ended a stream without its usage, so tokens cannot be counted.")
         cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
         return cls(exchange.sent, chunks, usage.get("prompt_tokens", 0), cached, usage["completion_tokens"])
 
@@ -148,17 +146,11 @@ async def _tokenize(texts: list[str], client: Client, model: str, tokenizer: str
     if tokenizer:
         return list(map(Reader(Checkpoint.find(tokenizer)).encode, texts))
     # vLLM reads `prompt` and llama.cpp reads `content`.
-    bodies = [
-        {"model": model, "prompt": text, "content": text, "add_special_tokens": False} for text in texts
-    ]
+    bodies = [{"model": model, "prompt": text, "content": text, "add_special_tokens": False} for text in texts]
     try:
-        return [
-            (await client.send("/tokenize", json.dumps(body).encode())).json()["tokens"] for body in bodies
-        ]
+        return [(await client.send("/tokenize", json.dumps(body).encode())).json()["tokens"] for body in bodies]
     except (OctavoError, KeyError) as error:
-        raise OctavoError(
-            f"{error}\nIf the server has no /tokenize, give its model as --tokenizer."
-        ) from None
+        raise OctavoError(f"{error}\nIf the server has no /tokenize, give its model as --tokenizer.") from None
 
 
 async def _load(
@@ -213,9 +205,7 @@ def _decode_rate(streams: Sequence[Stream]) -> float | None:
         return None
     # A stream's tokens after the first are taken as spread evenly over its chunks after the first.
     shares = (sum(start < at <= end for at in one.chunks) / (len(one.chunks) - 1) for one in streams)
-    return sum(share * (one.output_tokens - 1) for share, one in zip(shares, streams, strict=True)) / (
-        end - start
-    )
+    return sum(share * (one.output_tokens - 1) for share, one in zip(shares, streams, strict=True)) / (end - start)
 
 
 def _percentiles(seconds: Iterable[float]) -> dict[str, float]:

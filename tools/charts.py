@@ -25,8 +25,7 @@ class Canvas:
 
     def box(self, x: float, y: float, width: float, height: float, color: str, radius: float = 0) -> None:
         self.marks.append(
-            f'<rect x="{x:.1f}" y="{y:.1f}" width="{width:.1f}" height="{height:.1f}" rx="{radius}" '
-            f'fill="{color}"/>'
+            f'<rect x="{x:.1f}" y="{y:.1f}" width="{width:.1f}" height="{height:.1f}" rx="{radius}" fill="{color}"/>'
         )
 
     def save(self, path: Path, height: float) -> None:
@@ -57,9 +56,7 @@ def bar_chart(path: Path, title: str, groups: Mapping[str, Mapping[str, float]])
     canvas.save(path, y)
 
 
-def heat_map(
-    path: Path, title: str, rows: Sequence[Sequence[float]], hues: Sequence[tuple[float, str, str]]
-) -> None:
+def heat_map(path: Path, title: str, rows: Sequence[Sequence[float]], hues: Sequence[tuple[float, str, str]]) -> None:
     """A row for each layer and a column for each head. `hues` are (upper bound, colour, legend)."""
     canvas = Canvas(max(640, 110 + 30 * len(rows[0])), title)
     for place, (_, color, legend) in enumerate(hues):

@@ -38,9 +38,7 @@ def plan(
     gpu: Annotated[str, Option(help="H100, H200, B200, A100-80GB, L40S, RTX-4090 and others.")] = "H100",
     gpu_gb: Annotated[float | None, Option(min=1, max=4096, help="GiB, in place of that GPU's.")] = None,
     gpu_bandwidth: Annotated[float | None, Option(min=1, help="GB/s, in place of that GPU's.")] = None,
-    priority: Annotated[
-        Literal["balanced", "latency", "accuracy"], Option(help="What matters most.")
-    ] = "balanced",
+    priority: Annotated[Literal["balanced", "latency", "accuracy"], Option(help="What matters most.")] = "balanced",
     as_json: AsJson = False,
 ) -> None:
     """Size a model and its cache from its config, and see what fits a GPU."""
@@ -59,13 +57,9 @@ def quality(
     texts: Texts = None,
     length: Length = 1024,
     passages: Annotated[int, Option(min=1, help="The most passages to score.")] = HELD_OUT,
-    context: Annotated[
-        int | None, Option(min=64, help="Tokens around a planted fact.  [default: up to 4096]")
-    ] = None,
+    context: Annotated[int | None, Option(min=64, help="Tokens around a planted fact.  [default: up to 4096]")] = None,
     facts: Annotated[int, Option(min=0, help="Facts to plant, each at another depth.")] = 5,
-    reference: Annotated[
-        str | None, Option(help="Compare with this model, not with MODEL's exact cache.")
-    ] = None,
+    reference: Annotated[str | None, Option(help="Compare with this model, not with MODEL's exact cache.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Measure what the cache flags change: KL, top tokens, perplexity and the recall of planted facts."""
@@ -81,9 +75,7 @@ def analyze(
     texts: Texts = None,
     length: Length = 1024,
     passages: Annotated[int, Option(min=2, help="The most passages to read; half are for fitting.")] = 4,
-    keep: Annotated[
-        float, Option(min=0, max=1, help="The share of the cache that layer budgets may keep.")
-    ] = 0.5,
+    keep: Annotated[float, Option(min=0, max=1, help="The share of the cache that layer budgets may keep.")] = 0.5,
     revision: Revision = None,
     device: Device = "auto",
     dtype: Dtype = "auto",
@@ -105,9 +97,7 @@ def convert(
     model: Model,
     out: Annotated[Path, Argument(metavar="OUT", help="A folder that does not exist yet.")],
     save: Annotated[float | None, Option(help="The share of the cache to save, such as 0.15.")] = None,
-    kv_heads: Annotated[
-        str, Option(help="One count for all layers, or one for each, with commas between.")
-    ] = "",
+    kv_heads: Annotated[str, Option(help="One count for all layers, or one for each, with commas between.")] = "",
     texts: Texts = None,
     length: Length = 1024,
     layer_steps: Annotated[int, Option(min=0, help="Steps that distil each merged layer alone.")] = 96,
@@ -139,9 +129,7 @@ def bench_serve(
     size: Annotated[Literal["cpu", "gpu"], Option(help="For two cores or for an H100.")] = "cpu",
     requests: Annotated[int | None, Option(min=1, help="Requests in a workload.")] = None,
     concurrency: Annotated[int | None, Option(min=1, help="Requests open at once.")] = None,
-    input_tokens: Annotated[
-        int | None, Option(min=1, help="A prompt's mean length, less the shared part.")
-    ] = None,
+    input_tokens: Annotated[int | None, Option(min=1, help="A prompt's mean length, less the shared part.")] = None,
     output_tokens: Annotated[int | None, Option(min=1, help="An answer's mean length.")] = None,
     shared_tokens: Annotated[int | None, Option(min=0, help="Tokens that start every prompt.")] = None,
     turns: Annotated[int | None, Option(min=1, help="Turns in each conversation.")] = None,
@@ -149,9 +137,7 @@ def bench_serve(
     top_p: Annotated[float, Option(min=0, max=1)] = 1.0,
     extra_body: Annotated[str, Option(help="A JSON object of further fields for every request.")] = "{}",
     model: Annotated[str | None, Option(help="By default, the first that each server lists.")] = None,
-    tokenizer: Annotated[
-        str | None, Option(help="A hub name or folder, if a server has no /tokenize.")
-    ] = None,
+    tokenizer: Annotated[str | None, Option(help="A hub name or folder, if a server has no /tokenize.")] = None,
     api_key: Annotated[str | None, Option(envvar="OCTAVO_BENCH_KEY", help="Sent to every URL.")] = None,
     texts: Texts = None,
     seed: Annotated[int, Option(min=0, help="Picks the text, the lengths and the sampling noise.")] = 0,
@@ -183,21 +169,15 @@ def bench_serve(
         fields |= {**json.loads(extra_body), **({"model": model} if model else {})}
     except (ValueError, TypeError):
         raise OctavoError("""--extra-body must be a JSON object, such as '{"top_k": 40}'.""") from None
-    report = tool.run(
-        tool.Benchmark(urls, workloads, fields, api_key, tokenizer, texts or (), seed, repeat, timeout)
-    )
+    report = tool.run(tool.Benchmark(urls, workloads, fields, api_key, tokenizer, texts or (), seed, repeat, timeout))
     show(report, as_json, tool.render(report))
     if chart:
         tool.draw(report, chart)
 
 
 def bench_kernels(
-    tune: Annotated[
-        bool, Option("--tune", help="Search for better tiles, and write the launch table.")
-    ] = False,
-    rehearse: Annotated[
-        bool, Option("--rehearse", help="Run tiny sizes on the CPU, and write nothing.")
-    ] = False,
+    tune: Annotated[bool, Option("--tune", help="Search for better tiles, and write the launch table.")] = False,
+    rehearse: Annotated[bool, Option("--rehearse", help="Run tiny sizes on the CPU, and write nothing.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Time each GPU kernel against the measured copy and matmul ceilings, torch, and FlashInfer if installed."""

@@ -52,9 +52,7 @@ def run(settings: EngineSettings, conversion: Conversion) -> dict[str, Any]:
     counts = _check_goal(before, conversion)
     _check_vacant(out)
     reader = Reader(subject.checkpoint, conversion.texts)
-    held_out, fitting = reader.split(
-        conversion.length, max(PROBES + FITTING, conversion.layer_steps, conversion.steps)
-    )
+    held_out, fitting = reader.split(conversion.length, max(PROBES + FITTING, conversion.layer_steps, conversion.steps))
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so as to clean up
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
@@ -88,9 +86,7 @@ def _check_goal(before: list[int], conversion: Conversion) -> list[int] | None:
         raise OctavoError("Give either --save or --kv-heads.")
     if conversion.save is not None:
         if not 0 < conversion.save <= (most := 1 - len(before) / sum(before)):
-            raise OctavoError(
-                f"--save must be over 0 and at most {most:.4f}, which leaves one KV head a layer."
-            )
+            raise OctavoError(f"--save must be over 0 and at most {most:.4f}, which leaves one KV head a layer.")
         return None
     counts = list(conversion.kv_heads) * (len(before) if len(conversion.kv_heads) == 1 else 1)
     if len(counts) != len(before):
@@ -99,9 +95,7 @@ def _check_goal(before: list[int], conversion: Conversion) -> list[int] | None:
         )
     for count, own in zip(counts, before, strict=True):
         if count not in (divisors := [each for each in range(1, own + 1) if own % each == 0]):
-            raise OctavoError(
-                f"{own} KV heads cannot become {count}. They can become {', '.join(map(str, divisors))}."
-            )
+            raise OctavoError(f"{own} KV heads cannot become {count}. They can become {', '.join(map(str, divisors))}.")
     if counts == before:
         raise OctavoError("--kv-heads gives the counts that the model has already.")
     return counts
@@ -114,8 +108,7 @@ def _fit(
     model = DenseModel(subject, conversion.length)
     with progress_bar() as progress, torch.no_grad():
         traces = [
-            model.trace(each)
-            for each in progress.track(passages[: FITTING + PROBES], description="Reading the text")
+            model.trace(each) for each in progress.track(passages[: FITTING + PROBES], description="Reading the text")
         ]
         if counts is None:
             probes = min(PROBES, len(traces) // 2)
@@ -168,9 +161,7 @@ def choose(
     return counts
 
 
-def write(
-    source: Checkpoint, counts: Sequence[int], changed: Mapping[str, torch.Tensor], folder: Path
-) -> None:
+def write(source: Checkpoint, counts: Sequence[int], changed: Mapping[str, torch.Tensor], folder: Path) -> None:
     """The source's files, with the changed tensors in their places and number formats."""
     folder.mkdir()
     for name in SMALL_FILES:
@@ -180,8 +171,7 @@ def write(
     for path in source.weight_files():
         tensors = load_file(path)
         tensors |= {
-            name: changed[name].to(tensors[name].dtype).contiguous()
-            for name in tensors.keys() & changed.keys()
+            name: changed[name].to(tensors[name].dtype).contiguous() for name in tensors.keys() & changed.keys()
         }
         save_file(tensors, folder / path.name, {"format": "pt"})
         shutil.copymode(folder / "config.json", folder / path.name)  # safetensors makes a private file

@@ -45,9 +45,7 @@ def _attend(
     """One sequence, [1, heads, tokens, dim], in memory that is linear in its length."""
     key, value = (each.repeat_interleave(query.shape[1] // key.shape[1], 1) for each in (key, value))
     if retention.is_full and observer is None and key.shape == value.shape:
-        output = scaled_dot_product_attention(
-            query, key.to(query), value.to(query), is_causal=True, scale=scaling
-        )
+        output = scaled_dot_product_attention(query, key.to(query), value.to(query), is_causal=True, scale=scaling)
         return output.transpose(1, 2), None
     output = value.new_empty(value.shape[1:])
     for first in range(0, query.shape[2], BLOCK):
@@ -78,21 +76,15 @@ class DenseModel:
     def __init__(self, subject: Subject, length: int) -> None:
         settings, checkpoint, architecture = subject.settings, subject.checkpoint, subject.model
         if architecture.weight_format != "plain":
-            raise OctavoError(
-                f"{checkpoint.name} has FP8 weights. This tool needs the unquantized checkpoint."
-            )
+            raise OctavoError(f"{checkpoint.name} has FP8 weights. This tool needs the unquantized checkpoint.")
         if isinstance(checkpoint.read_json("config.json").get("num_key_value_heads"), list):
-            raise OctavoError(
-                f"{checkpoint.name} is a hybrid already. Name the checkpoint that it came from."
-            )
+            raise OctavoError(f"{checkpoint.name} is a hybrid already. Name the checkpoint that it came from.")
         target = open_device(settings.device)
         dtype = DTYPES.get(settings.dtype) or target.best_dtype(DTYPES.get(architecture.dtype, torch.float32))
         if settings.dtype == "auto" and dtype == torch.float16:
             dtype = torch.bfloat16  # small gradients vanish in fp16
         if (needed := weight_bytes(architecture, dtype.itemsize)) > (free := target.free_bytes()):
-            raise OctavoError(
-                f"The weights need {gib(needed)} on one device, and {target.name} has {gib(free)}."
-            )
+            raise OctavoError(f"The weights need {gib(needed)} on one device, and {target.name} has {gib(free)}.")
         CheckpointSource(checkpoint, architecture)  # transformers would fill a missing tensor with noise
         device = target.torch_device
         transformers.logging.set_verbosity_error()
@@ -127,11 +119,7 @@ class DenseModel:
         return self.model.model.embed_tokens(torch.tensor([passage], device=self.device))
 
     def walk(
-        self,
-        hidden: Tensor,
-        start: int = 0,
-        swapped: Mapping[int, Any] = {},
-        retentions: Sequence[Retention] = (),
+        self, hidden: Tensor, start: int = 0, swapped: Mapping[int, Any] = {}, retentions: Sequence[Retention] = ()
     ) -> Iterator[Tensor]:
         """From the input of layer `start`: each layer's input, and last what the head reads."""
         for index, layer in list(enumerate(self.layers))[start:]:

@@ -33,15 +33,11 @@ def distill(
         if index in merged and layer_steps:
             _match_outputs(model, index, merged[index], inputs[:layer_steps], layer_steps)
     finals = [next(walk) for walk in walks]
-    for step in progress.track(
-        _descend(merged.values(), MODEL_RATE, steps), steps, description="Distilling the model"
-    ):
+    for step in progress.track(_descend(merged.values(), MODEL_RATE, steps), steps, description="Distilling the model"):
         _match_predictions(model, merged, passages[step % len(finals)], finals[step % len(finals)])
 
 
-def _match_outputs(
-    model: DenseModel, index: int, attention: Any, inputs: Sequence[Tensor], steps: int
-) -> None:
+def _match_outputs(model: DenseModel, index: int, attention: Any, inputs: Sequence[Tensor], steps: int) -> None:
     wanted = [model.attention(index, hidden) for hidden in inputs]
     for step in _descend([attention], LAYER_RATE, steps):
         with torch.enable_grad():
@@ -50,9 +46,7 @@ def _match_outputs(
 
 
 @torch.enable_grad()
-def _match_predictions(
-    model: DenseModel, merged: Mapping[int, Any], passage: list[int], wanted: Tensor
-) -> None:
+def _match_predictions(model: DenseModel, merged: Mapping[int, Any], passage: list[int], wanted: Tensor) -> None:
     *_, final = model.walk(model.embed(passage), swapped=merged)
     # The gradient stops at the head's input first, so that only one block of logits exists at a time.
     cut = final.detach().requires_grad_()
@@ -65,9 +59,7 @@ def _descend(modules: Iterable[Any], rate: float, steps: int) -> Iterator[int]:
     """Yields each step, for which the caller leaves gradients, and applies them."""
     tensors = [tensor for module in modules for tensor in module.requires_grad_().parameters()]
     rates = [rate * float(tensor.square().mean().sqrt()) for tensor in tensors]
-    optimizer = torch.optim.Adam(
-        [{"params": tensor} for tensor in tensors], betas=(0.9, 0.95), eps=1e-12, fused=True
-    )
+    optimizer = torch.optim.Adam([{"params": tensor} for tensor in tensors], betas=(0.9, 0.95), eps=1e-12, fused=True)
     for step in range(steps):
         yield step
         for group, peak in zip(optimizer.param_groups, rates, strict=True):

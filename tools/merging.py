@@ -68,9 +68,7 @@ def _merge_keys(attention: Any, normed: Tensor, groups: int, members: int) -> No
     attention.k_proj = _linear(
         channels((pairs(_matrix(attention.k_proj)) * (mix * gain)[:, :, None]).sum(2)), attention.k_proj
     )
-    attention.q_proj = _linear(
-        channels(pairs(_matrix(attention.q_proj)) * factor[:, :, None]), attention.q_proj
-    )
+    attention.q_proj = _linear(channels(pairs(_matrix(attention.q_proj)) * factor[:, :, None]), attention.q_proj)
 
 
 def _merge_values(attention: Any, normed: Tensor, groups: int, members: int) -> None:
@@ -95,9 +93,7 @@ def _refit_output(model: DenseModel, index: int, merged: Any, inputs: Sequence[T
     """Ridge regression of what the merge got wrong on the heads' new outputs."""
     seen: list[Tensor] = []
     with merged.o_proj.register_forward_pre_hook(lambda _, arguments: seen.append(arguments[0][0])):
-        errors = [
-            model.attention(index, each)[0] - model.attention(index, each, merged)[0] for each in inputs
-        ]
+        errors = [model.attention(index, each)[0] - model.attention(index, each, merged)[0] for each in inputs]
     heads = torch.cat(seen).float()
     gram = heads.T @ heads
     gram.diagonal().add_(RIDGE * gram.diagonal().mean() + TINY)

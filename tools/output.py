@@ -27,9 +27,7 @@ def progress_bar() -> Progress:
 
 def table(title: str, header: Sequence[str], rows: Iterable[Sequence[str | Text]], labels: int = 1) -> Table:
     """The first `labels` columns are words and the others figures."""
-    result = Table(
-        title=Text(title, "bold"), title_justify="left", box=box.SIMPLE_HEAD, collapse_padding=True
-    )
+    result = Table(title=Text(title, "bold"), title_justify="left", box=box.SIMPLE_HEAD, collapse_padding=True)
     for place, name in enumerate(header):
         result.add_column(name, justify="left" if place < labels else "right", overflow="fold")
     for row in rows:

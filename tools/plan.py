@@ -140,19 +140,12 @@ class Planner:
         if model.latent or len(own) > 1:
             yield sizes("MLA" if model.latent else "hybrid", model)
         if latent := model.latent:
-            unfolded = {
-                "key_dim": latent.nope_dim + first.key_dim,
-                "value_dim": latent.value_dim,
-                "latent": False,
-            }
-        groups = max(
-            count for count in range(1, 9) if count == 1 or (first.heads % count == 0 and count < first.heads)
-        )
+            unfolded = {"key_dim": latent.nope_dim + first.key_dim, "value_dim": latent.value_dim, "latent": False}
+        groups = max(count for count in range(1, 9) if count == 1 or (first.heads % count == 0 and count < first.heads))
         for count in sorted({first.heads, groups, 1} | own, reverse=True):
             name = "MHA" if count == first.heads else "MQA" if count == 1 else f"GQA, {count} KV heads"
             layers = (
-                replace(each, attention=replace(each.attention, kv_heads=count, **unfolded))
-                for each in model.layers
+                replace(each, attention=replace(each.attention, kv_heads=count, **unfolded)) for each in model.layers
             )
             yield sizes(name, replace(model, layers=tuple(layers), latent=None))
 
@@ -188,18 +181,14 @@ class Planner:
         return shlex.join(words)
 
 
-def run(
-    settings: EngineSettings, gpu: Gpu, context: int | None, batch: int, priority: Priority
-) -> dict[str, Any]:
+def run(settings: EngineSettings, gpu: Gpu, context: int | None, batch: int, priority: Priority) -> dict[str, Any]:
     subject = Subject.find(settings)
     model = subject.model
     context = context or settings.max_model_len or min(LONG_CONTEXT, model.max_length)
     subject.check_length("--context", context)
     check_rank_count(model, settings.tensor_parallel_size)
     if not gpu.fp8 and (model.weight_format != "plain" or settings.kv_cache_dtype == "fp8"):
-        raise OctavoError(
-            f"The {gpu.name} cannot compute in FP8, which this checkpoint or cache format needs."
-        )
+        raise OctavoError(f"The {gpu.name} cannot compute in FP8, which this checkpoint or cache format needs.")
     planner = Planner(subject, gpu, context, batch)
     whole, choice = subject.layout(planner.itemsize), planner.choose(priority)
     ranks = choice["gpus"] if choice else settings.tensor_parallel_size

@@ -91,9 +91,7 @@ def compare(
     length, context = len(passages[0]), len(facts[0].prompt) + ANSWER_TOKENS if facts else 0
     scored, sides = min(length // 2, MAX_SCORED), []
     with tempfile.TemporaryFile() as spool, progress_bar() as progress:
-        task = progress.add_task(
-            "", total=(1 + len(candidates)) * (len(passages) * length + len(facts) * context)
-        )
+        task = progress.add_task("", total=(1 + len(candidates)) * (len(passages) * length + len(facts) * context))
         for settings in (reference, *candidates):
             progress.update(task, description="Running the candidate" if sides else "Running the reference")
             spool.seek(0)
@@ -164,10 +162,7 @@ class Trial:
                         _spool(spool, row)
                         continue
                     # Normalized again in fp64, because fp32's rounding is near the KL of a good format.
-                    wanted, got = (
-                        _normalized(np.frombuffer(spool.read(row.nbytes), row.dtype)),
-                        _normalized(row),
-                    )
+                    wanted, got = (_normalized(np.frombuffer(spool.read(row.nbytes), row.dtype)), _normalized(row))
                     kl += float(np.sum(np.exp(wanted) * (wanted - got)))
                     same_top += int(wanted.argmax() == got.argmax())
                 skip = max(0, skip - len(chunk.chosen))

@@ -126,9 +126,7 @@ def deepseek(session):
 
 def offload(session):
     def restore():
-        return session.probe(
-            "restore", model=folder(session, LLAMA), length=256 if session.rehearse else 16384
-        )
+        return session.probe("restore", model=folder(session, LLAMA), length=256 if session.rehearse else 16384)
 
     return {
         "restore under load": restore,

@@ -56,9 +56,7 @@ def weights(model, scratch, dtype):
     if dtype == "float32" and not fits_fp32:
         return {"skipped": "the model does not fit in fp32"}
 
-    requests = requests_for(
-        [text[:length] for text, length in zip(texts, lengths, strict=True)], 40, prompt_logprobs=0
-    )
+    requests = requests_for([text[:length] for text, length in zip(texts, lengths, strict=True)], 40, prompt_logprobs=0)
     with contextlib.closing(start(model, DEVICE, dtype=dtype)) as engine:
         answers = answer(engine, requests)
     del engine
@@ -84,9 +82,7 @@ def weights(model, scratch, dtype):
     if dtype == "float32":
         assert errors.max() <= TOLERANCE, figures
     else:
-        figures["mean_error_allowed"] = (
-            2 * float(np.abs(theirs(torch.bfloat16) - truth).mean()) if fits_fp32 else 0.1
-        )
+        figures["mean_error_allowed"] = 2 * float(np.abs(theirs(torch.bfloat16) - truth).mean()) if fits_fp32 else 0.1
         assert errors.mean() <= figures["mean_error_allowed"], figures
     return figures
 
@@ -96,9 +92,7 @@ def experts(model):
     from support.running import answer, random_tokens, requests_for, start
 
     settings = {"load_format": "dummy", "dtype": "auto", "enforce_eager": True, "speculation": False}
-    engine = start(
-        model, DEVICE, kv_cache_tokens=16384, max_num_seqs=64, max_num_batched_tokens=4096, **settings
-    )
+    engine = start(model, DEVICE, kv_cache_tokens=16384, max_num_seqs=64, max_num_batched_tokens=4096, **settings)
     backend, hit = engine.worker.runner.backend, {}
 
     def route(logits, *rest, inner=backend.route):
@@ -120,12 +114,7 @@ def restore(model, length):
     from support.running import random_tokens, start
 
     prompts = [random_tokens(length, seed) for seed in range(6)]
-    settings = {
-        "load_format": "dummy",
-        "dtype": "auto",
-        "speculation": False,
-        "max_num_batched_tokens": length // 4,
-    }
+    settings = {"load_format": "dummy", "dtype": "auto", "speculation": False, "max_num_batched_tokens": length // 4}
     engine = start(model, DEVICE, kv_cache_tokens=4 * length, host_cache_gb=length / 1024, **settings)
     worker, arena, loads, rates = engine.worker, engine.worker.runner.arena, {}, []
 

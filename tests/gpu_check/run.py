@@ -43,25 +43,19 @@ def main():
             sys.exit(f"gpu-check: {error}")
         path = options.out / f"{re.sub('[^a-z0-9]+', '-', machine['gpu'].lower()).strip('-')}.json"
         failed = check(session, {name: PARTS[name] for name in names}, machine, path)
-    print(
-        f"gpu-check: wrote {path}. " + (f"Failed: {', '.join(failed)}." if failed else "Every step passed.")
-    )
+    print(f"gpu-check: wrote {path}. " + (f"Failed: {', '.join(failed)}." if failed else "Every step passed."))
     sys.exit(bool(failed))
 
 
 def prepare(session, wheels):
     session.allow(PART_SECONDS)
     if wheels and (files := sorted(wheels.resolve().glob("*.whl"))):
-        session.python(
-            "-m", "pip", "install", "-q", "--no-index", "--no-deps", "--target", session.site, *files
-        )
+        session.python("-m", "pip", "install", "-q", "--no-index", "--no-deps", "--target", session.site, *files)
     machine = session.probe("machine")
     if machine.pop("gpu_found") is False and not session.rehearse:
         raise StepError("torch finds no GPU. `make gpu-rehearsal` runs on a CPU.")
     if missing := machine.pop("missing"):
-        print(
-            f"gpu-check: this Python lacks {', '.join(missing)}, so steps will fail. See `make gpu-wheels`."
-        )
+        print(f"gpu-check: this Python lacks {', '.join(missing)}, so steps will fail. See `make gpu-wheels`.")
     return machine
 
 
@@ -73,11 +67,7 @@ def check(session, parts, machine, path):
     for name, part in parts.items():
         session.allow(PART_SECONDS)
         steps = {}
-        report["parts"][name] = {
-            "date": datetime.date.today().isoformat(),
-            "commit": commit(),
-            "steps": steps,
-        }
+        report["parts"][name] = {"date": datetime.date.today().isoformat(), "commit": commit(), "steps": steps}
         for label, step in part(session).items():
             print(f"\n=== {name}: {label}", flush=True)
             began = time.monotonic()

@@ -27,9 +27,7 @@ class Session:
         self.site.mkdir()
         (self.site / "octavo").symlink_to(ROOT)  # the repository's root is the package
         paths = [str(self.site), *filter(None, [os.environ.get("PYTHONPATH")])]
-        self.environment = {
-            name: value for name, value in os.environ.items() if not name.startswith("OCTAVO_")
-        }
+        self.environment = {name: value for name, value in os.environ.items() if not name.startswith("OCTAVO_")}
         self.environment |= {"PYTHONPATH": os.pathsep.join(paths), "PYTHONUNBUFFERED": "1"}
         if rehearse:
             self.environment["CUDA_VISIBLE_DEVICES"] = ""
@@ -91,12 +89,7 @@ class Session:
 
         command = [sys.executable, *map(str, arguments)]
         process = subprocess.Popen(
-            command,
-            stdout=stdout or writer,
-            stderr=writer,
-            cwd=ROOT,
-            env=self.environment,
-            start_new_session=True,
+            command, stdout=stdout or writer, stderr=writer, cwd=ROOT, env=self.environment, start_new_session=True
         )
         os.close(writer)
         (relaying := threading.Thread(target=relay, daemon=True)).start()
@@ -124,9 +117,7 @@ class Server:
         self.port, self.url, self.launch_seconds = port, f"http://127.0.0.1:{port}", None
 
     def ask(self, path, body=None, timeout=10):
-        with contextlib.closing(
-            http.client.HTTPConnection("127.0.0.1", self.port, timeout=timeout)
-        ) as connection:
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=timeout)) as connection:
             headers = {"Content-Type": "application/json"}
             connection.request("POST" if body else "GET", path, body and json.dumps(body), headers)
             response = connection.getresponse()
@@ -145,9 +136,7 @@ class Server:
     def metric(self, name, label=""):
         """(the line's labels, its value)"""
         line = next(
-            each
-            for each in self.ask("/metrics").splitlines()
-            if each.startswith(f"octavo:{name}") and label in each
+            each for each in self.ask("/metrics").splitlines() if each.startswith(f"octavo:{name}") and label in each
         )
         labels, _, value = line.rpartition(" ")
         return labels, float(value)

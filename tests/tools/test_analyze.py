@@ -41,9 +41,7 @@ def test_bfloat16_gives_nearly_the_same_entropy(reading, variant):
         analyze.run(EngineSettings(model=reading(variant), dtype=dtype), (), 320, 2, keep=0.9)["layers"]
         for dtype in ("float32", "bfloat16")
     )
-    assert [each["entropy"] for each in rounded] == pytest.approx(
-        [each["entropy"] for each in exact], abs=0.05
-    )
+    assert [each["entropy"] for each in rounded] == pytest.approx([each["entropy"] for each in exact], abs=0.05)
 
 
 def test_the_fitted_budgets_cost_in_the_engine_what_analyze_says(reading):
@@ -54,23 +52,15 @@ def test_the_fitted_budgets_cost_in_the_engine_what_analyze_says(reading):
     reports = quality.compare(settings_for(model), candidates, reader, reader.split(512, 2)[1][:1])
     for each, served in zip(budgets, reports, strict=True):
         assert served["kl"] == pytest.approx(each["kl"], rel=0.02)
-        assert (
-            served["candidate"]["cache_bytes"] / served["reference"]["cache_bytes"]
-            == each["cache_share"]
-            <= 0.5
-        )
+        assert served["candidate"]["cache_bytes"] / served["reference"]["cache_bytes"] == each["cache_share"] <= 0.5
 
 
 def test_allotment_is_optimal_where_returns_diminish():
     errors = np.random.default_rng(0).random((4, 1)) * 0.5 ** np.arange(4)
     costs, rows = np.tile(np.arange(1, 5), (4, 1)), np.arange(4)
     for total in range(4, 17):
-        allowed = [
-            picks for picks in itertools.product(range(4), repeat=4) if costs[rows, picks].sum() <= total
-        ]
-        assert tuple(analyze.allot(errors, costs, total)) == min(
-            allowed, key=lambda picks: errors[rows, picks].sum()
-        )
+        allowed = [picks for picks in itertools.product(range(4), repeat=4) if costs[rows, picks].sum() <= total]
+        assert tuple(analyze.allot(errors, costs, total)) == min(allowed, key=lambda picks: errors[rows, picks].sum())
 
 
 class LargestTensor(TorchDispatchMode):
@@ -92,9 +82,7 @@ def test_memory_grows_in_line_with_the_length(reading, variant):
     assert sizes[1] <= 2 * sizes[0]
 
 
-@pytest.mark.parametrize(
-    ("length", "keep", "cause"), [(256, 0.1, "too little"), (5000, 0.5, "over the model's")]
-)
+@pytest.mark.parametrize(("length", "keep", "cause"), [(256, 0.1, "too little"), (5000, 0.5, "over the model's")])
 def test_impossible_requests_name_the_cause(reading, length, keep, cause):
     with pytest.raises(OctavoError, match=cause):
         analyze.run(settings_for(reading("llama")), (), length, 2, keep)

@@ -97,8 +97,7 @@ def test_two_servers_get_the_same_requests_and_tokens_are_counted_not_chunks(ser
     urls = [f"<a>={server.url}/v1/", f"b={server.url}"]
     report = bench_serve.run(Benchmark(urls, workloads, {"temperature": 0.5}))
     assert [
-        (row["workload"], row["server"], row["input_tokens"], row["output_tokens"])
-        for row in report["results"]
+        (row["workload"], row["server"], row["input_tokens"], row["output_tokens"]) for row in report["results"]
     ] == [
         ("turns (first)", "<a>", 120, 30),
         ("turns (first)", "b", 120, 30),

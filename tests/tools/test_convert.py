@@ -60,9 +60,9 @@ def test_a_uniform_result_is_the_same_model_in_transformers(reading, variant, tm
 
 def test_each_stage_of_distillation_helps_on_held_out_text(reading, tmp_path):
     fitted, by_layer, whole = (
-        converted(
-            reading("llama"), tmp_path / str(stages), kv_heads=[1, 2], layer_steps=stages[0], steps=stages[1]
-        )["quality"]["kl"]
+        converted(reading("llama"), tmp_path / str(stages), kv_heads=[1, 2], layer_steps=stages[0], steps=stages[1])[
+            "quality"
+        ]["kl"]
         for stages in ((0, 0), (60, 0), (60, 60))
     )
     assert whole < by_layer < fitted
@@ -75,9 +75,7 @@ def test_it_never_overwrites(reading, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["kept.txt"]
 
 
-@pytest.mark.parametrize(
-    ("number", "raised"), [(signal.SIGTERM, SystemExit), (signal.SIGINT, KeyboardInterrupt)]
-)
+@pytest.mark.parametrize(("number", "raised"), [(signal.SIGTERM, SystemExit), (signal.SIGINT, KeyboardInterrupt)])
 def test_an_interrupted_run_leaves_nothing(reading, tmp_path, monkeypatch, number, raised):
     def save_then_stop(*arguments, save=convert.save_file):
         save(*arguments)

@@ -85,10 +85,7 @@ def test_formats_that_the_model_or_gpu_lacks_are_left_out():
 )
 def test_the_command_takes_the_fewest_gpus(model, asked, flags):
     report = planned(model, **asked)
-    assert (
-        report["command"]
-        == f"octavo serve {shlex.quote(str(CONFIGS / model))} --max-model-len 8192 {flags}".strip()
-    )
+    assert report["command"] == f"octavo serve {shlex.quote(str(CONFIGS / model))} --max-model-len 8192 {flags}".strip()
     assert plan.render(report)[-1] == report["command"]
 
 
@@ -100,12 +97,7 @@ def test_what_cannot_fit_gets_no_command():
 
 @pytest.mark.parametrize(
     ("priority", "context", "pick"),
-    [
-        ("latency", 32768, "MQA"),
-        ("accuracy", 8193, "4 to 8"),
-        ("accuracy", 8192, "MHA"),
-        ("balanced", 8192, "with 8"),
-    ],
+    [("latency", 32768, "MQA"), ("accuracy", 8193, "4 to 8"), ("accuracy", 8192, "MHA"), ("balanced", 8192, "with 8")],
 )
 def test_the_decision_tree(priority, context, pick):
     assert pick in plan.recommend_attention(priority, context)

@@ -24,12 +24,9 @@ def test_the_figures_are_those_of_transformers(reading, tmp_path):
 
     passages = np.array(Reader(Checkpoint.find(original)).passages(200, 2))
     wanted, got = (
-        np.stack([reference_logprobs(model, each.tolist())[99:-1] for each in passages])
-        for model in (original, other)
+        np.stack([reference_logprobs(model, each.tolist())[99:-1] for each in passages]) for model in (original, other)
     )
-    assert report["kl_by_passage"] == pytest.approx(
-        (np.exp(wanted) * (wanted - got)).sum(2).mean(1), rel=1e-3
-    )
+    assert report["kl_by_passage"] == pytest.approx((np.exp(wanted) * (wanted - got)).sum(2).mean(1), rel=1e-3)
     assert report["same_top_token"] == pytest.approx((wanted.argmax(2) == got.argmax(2)).mean())
     for side, logprobs in (("reference", wanted), ("candidate", got)):
         expected = np.exp(-np.take_along_axis(logprobs, passages[:, 100:, None], 2).mean())
@@ -39,15 +36,10 @@ def test_the_figures_are_those_of_transformers(reading, tmp_path):
 
 def test_the_exact_cache_costs_nothing_and_a_lossy_one_is_really_read(reading):
     exact, int8, narrow = (
-        measured(reading("llama"), **settings)
-        for settings in ({}, {"kv_cache_dtype": "int8"}, {"layer_budgets": [16]})
+        measured(reading("llama"), **settings) for settings in ({}, {"kv_cache_dtype": "int8"}, {"layer_budgets": [16]})
     )
     assert exact["kl"] < 1e-9 < int8["kl"] < 0.001 < narrow["kl"]
-    assert (
-        int8["candidate"]["cache_bytes"]
-        < int8["reference"]["cache_bytes"]
-        == exact["candidate"]["cache_bytes"]
-    )
+    assert int8["candidate"]["cache_bytes"] < int8["reference"]["cache_bytes"] == exact["candidate"]["cache_bytes"]
 
 
 def test_int8_meets_its_bar_on_real_weights(smol):
