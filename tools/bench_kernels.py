@@ -55,11 +55,7 @@ def _time(bench: Bench, calls: Sequence[Call]) -> tuple[float, Tensor]:
 
 def _ceilings(bench: Bench) -> dict[str, float]:
     size = 64 if bench.tiny else 8192
-    source, target, square = (
-        bench.random(8, size, size),
-        bench.random(8, size, size),
-        bench.random(size, size),
-    )
+    source, target, square = (bench.random(8, size, size), bench.random(8, size, size), bench.random(size, size))
     return {
         "copy_gb_per_s": 2 * source.nbytes / _time(bench, [lambda: target.copy_(source)[0, 0]])[0] / 1e9,
         "matmul_tflops": 2 * size**3 / _time(bench, [lambda: square @ square.T])[0] / 1e12,
@@ -74,13 +70,7 @@ def _measure(bench: Bench, case: Case, ceilings: dict[str, float]) -> dict[str, 
     except (OctavoError, torch.OutOfMemoryError) as error:
         return row | {"skipped": str(error).partition(". ")[0]}
     gb_per_s, tflops = work.nbytes / seconds / 1e9, work.flops / seconds / 1e12
-    row |= {
-        "microseconds": seconds * 1e6,
-        "gb_per_s": gb_per_s,
-        "tflops": tflops,
-        "note": work.note,
-        "peers": {},
-    }
+    row |= {"microseconds": seconds * 1e6, "gb_per_s": gb_per_s, "tflops": tflops, "note": work.note, "peers": {}}
     row |= {"of_copy": gb_per_s / ceilings["copy_gb_per_s"], "of_matmul": tflops / ceilings["matmul_tflops"]}
     for name, build in work.peers:
         try:
@@ -114,9 +104,7 @@ def _tune(bench: Bench, cases: Sequence[Case]) -> dict[str, Any]:
 def _neighbours(tile: dict[str, int], field: str) -> Iterator[dict[str, int]]:
     value = tile[field]
     # A matmul's tokens name its entry, and the model's heads decide how many queries an item has.
-    values = {"stages": (value - 1, value + 1), "tokens": (), "queries": ()}.get(
-        field, (value // 2, value * 2)
-    )
+    values = {"stages": (value - 1, value + 1), "tokens": (), "queries": ()}.get(field, (value // 2, value * 2))
     return (tile | {field: value} for value in values if value >= (16 if field in ("keys", "depth") else 1))
 
 
@@ -144,9 +132,7 @@ def _score(bench: Bench, cases: Sequence[Case], entries: Entries) -> tuple[float
 
 def _spilling_kernels() -> int:
     functions = attention._paged_kernel, dense._dense_kernel, matmul._matmul_kernel
-    caches = [
-        cache for function in functions for cache, *_ in getattr(function, "device_caches", {}).values()
-    ]
+    caches = [cache for function in functions for cache, *_ in getattr(function, "device_caches", {}).values()]
     return sum(getattr(kernel, "n_spills", 0) > 0 for cache in caches for kernel in cache.values())
 
 
@@ -159,9 +145,7 @@ def save(report: dict[str, Any]) -> None:
 
 def render(report: dict[str, Any]) -> RenderableType:
     if "entries" in report:
-        rows = (
-            [name, str(report["entries"][name]), f"{gain:.2f}x"] for name, gain in report["speedups"].items()
-        )
+        rows = ([name, str(report["entries"][name]), f"{gain:.2f}x"] for name, gain in report["speedups"].items())
         return table(f"Tiles for {report['gpu']}", ["Entry", "Tile", "Speed-up"], rows, labels=2)
     copy, multiply = report["ceilings"].values()
     title = f"{report['gpu']} copies {copy:,.0f} GB/s and multiplies {multiply:,.0f} TFLOP/s"
@@ -176,7 +160,5 @@ def _cells(row: dict[str, Any]) -> list[str]:
         f"{name} failed" if "failed" in peer else f"{peer['microseconds'] / row['microseconds']:.2f}x {name}"
         for name, peer in row["peers"].items()
     )
-    figures = "{microseconds:,.1f} {gb_per_s:,.0f} {of_copy:.0%} {tflops:,.0f} {of_matmul:.0%}".format_map(
-        row
-    )
+    figures = "{microseconds:,.1f} {gb_per_s:,.0f} {of_copy:.0%} {tflops:,.0f} {of_matmul:.0%}".format_map(row)
     return [row["kernel"], ", ".join(filter(None, (row["size"], row["note"]))), *figures.split(), peers]

@@ -71,11 +71,7 @@ def attention(
 ) -> Work:  # fmt: skip
     """Decode, as a graph runs it, or else a whole prompt. With `prefix`, every 64 rows start with the same pages."""
     if bench.tiny:
-        shape, sizes, prefix = (
-            replace(shape, heads=4, kv_heads=1),
-            [40] * len(sizes[:2]),
-            min(prefix, PAGE_TOKENS),
-        )
+        shape, sizes, prefix = (replace(shape, heads=4, kv_heads=1), [40] * len(sizes[:2]), min(prefix, PAGE_TOKENS))
     layout = plan_layout([shape] * bench.layers, cache_format, bench.dtype.itemsize)
     lengths, slots = np.array(sizes, np.int32), np.arange(len(sizes), dtype=np.int32)
     counts = lengths if prefill else np.ones_like(lengths)
@@ -91,15 +87,10 @@ def attention(
         tails = bench.arena(len(sizes), layout.tails), bench.put(slots[:, None] + 0 * pages)
         pairs = zip(layout.tails.layers, layout.first_tokens, strict=True)
         exact = [ExactParts(Region(tail, *tails), Region(first, arena, table)) for tail, first in pairs]
-    caches = [
-        backend.open_cache(layer, arena, table, part)
-        for layer, part in zip(layout.layers, exact, strict=True)
-    ]
+    caches = [backend.open_cache(layer, arena, table, part) for layer, part in zip(layout.layers, exact, strict=True)]
     groups = [(slots[first : first + 64], prefix) for first in range(0, len(sizes), 64) if grouped]
     plan = backend.plan(Rows(slots, counts, lengths, groups, None if prefill else Bucket(len(sizes), 1)))
-    positions = np.concatenate(
-        [np.arange(end - count, end) for end, count in zip(lengths, counts, strict=True)]
-    )
+    positions = np.concatenate([np.arange(end - count, end) for end, count in zip(lengths, counts, strict=True)])
     work = {name: bench.put(array) for name, array in plan.items()}
     batch = Batch(bench.put(positions), bench.put(slots.repeat(counts)), work)
     q = bench.random(len(positions), shape.heads, shape.key_dim)
@@ -110,9 +101,7 @@ def attention(
 
     latent = bench.random(len(q), shape.heads, shape.value_dim) if shape.latent else None
     calls = [partial(backend.attend, q, cache, batch, 0.02, latent) for cache in caches]
-    flops = (
-        2 * int((positions + 1).sum()) * shape.heads * (shape.key_dim + shape.value_dim * (1 + shape.latent))
-    )
+    flops = 2 * int((positions + 1).sum()) * shape.heads * (shape.key_dim + shape.value_dim * (1 + shape.latent))
     peers = []
     if cache_format == "auto" and not shape.latent:
         if len(set(sizes)) == 1 and not prefix:
@@ -128,12 +117,8 @@ def _torch_attention(bench: Bench, shape: AttentionShape, sizes: list[int], q: T
     causal = q.shape[2] > 1
 
     def attend(k: Tensor, v: Tensor) -> Tensor:
-        with sdpa_kernel(
-            SDPBackend.CUDNN_ATTENTION if causal and not bench.tiny else SDPBackend.FLASH_ATTENTION
-        ):
-            return torch.nn.functional.scaled_dot_product_attention(
-                q, k, v, is_causal=causal, enable_gqa=True
-            )
+        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION if causal and not bench.tiny else SDPBackend.FLASH_ATTENTION):
+            return torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True)
 
     size = 2, len(sizes), shape.kv_heads, sizes[0], shape.key_dim
     return [partial(attend, *bench.random(*size)) for _ in range(bench.layers)]
@@ -182,9 +167,7 @@ def experts(tokens: int, fp8: bool, bench: Bench) -> Work:
     ]
     calls: list[Call] = [partial(backend.experts, x, picks, weights, *layer) for layer in layers]
     size = 3 * hidden * inner
-    return Work(
-        calls, hit * size * (1 if fp8 else x.itemsize), 2 * picks.numel() * size, note=f"{hit} experts"
-    )
+    return Work(calls, hit * size * (1 if fp8 else x.itemsize), 2 * picks.numel() * size, note=f"{hit} experts")
 
 
 def norm(tokens: int, bench: Bench) -> Work:
@@ -207,9 +190,7 @@ def every_case() -> list[Case]:
         name, suffix = "bf16" if form == "auto" else form, SUFFIXES[form]
         tunes = {kind: None if form == "fp8" else kind + suffix for kind in ("decode", "prefill")}
         for size, sizes in batches.items():
-            cases.append(
-                Case(f"GQA decode, {name}", size, partial(attention, GQA, form, sizes), tunes["decode"])
-            )
+            cases.append(Case(f"GQA decode, {name}", size, partial(attention, GQA, form, sizes), tunes["decode"]))
         for count, grouped in ((1, False), (1, True), (4, False), (4, True)):
             build = partial(attention, GQA, form, [8 * K + 256] * 64 * count, prefix=8 * K, grouped=grouped)
             size = f"{count}x64 rows on 8K, read " + ("once" if grouped else "by each")
@@ -220,9 +201,7 @@ def every_case() -> list[Case]:
         if form in ("auto", "int8"):
             for heads, kind in ((16, "decode"), (128, "prefill")):
                 build = partial(attention, replace(MLA, heads=heads), form, [4 * K] * 128)
-                cases.append(
-                    Case(f"MLA decode, {name}", f"{heads} heads, 128x4K", build, f"latent_{kind}{suffix}")
-                )
+                cases.append(Case(f"MLA decode, {name}", f"{heads} heads, 128x4K", build, f"latent_{kind}{suffix}"))
             build = partial(attention, GQA, form, [8 * K], prefill=True, write=True)
             cases.append(Case(f"RoPE and KV write, {name}", "8K", build))
     kinds = {"MHA": replace(GQA, kv_heads=32), "GQA": GQA, "MQA": replace(GQA, kv_heads=1)}

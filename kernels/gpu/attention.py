@@ -109,9 +109,7 @@ def _fold_pages(
             is_edge |= first <= q.last - q.recent
         if G.bits == 4:
             is_edge |= first == 0
-        keys, values, key_scales, value_scales = load_tile(
-            pool, pages, q.kv_head, first, live, G, q.planes[0].dtype
-        )
+        keys, values, key_scales, value_scales = load_tile(pool, pages, q.kv_head, first, live, G, q.planes[0].dtype)
         scores = score(q.planes, keys) * key_scales[None, :]
         if G.latent:
             scores += score(q.latents, values) * value_scales[None, :]
@@ -208,9 +206,7 @@ def _paged_kernel(
         if G.bits == 4:  # noqa: SIM102 (only the outer test is a constant)
             if (split == 0) & (position < stop):
                 tables = tail_table + slot * tail_stride, first_table + slot * first_stride
-                state = _fold_exact_parts(
-                    state, queries, tail_pool, tables[0], first_pool, tables[1], G, TAIL, FIRST
-                )
+                state = _fold_exact_parts(state, queries, tail_pool, tables[0], first_pool, tables[1], G, TAIL, FIRST)
 
         top, total, sums = state
         total = tl.where(total == 0, 1, total)
@@ -232,9 +228,7 @@ def _merge_kernel(
     G: tl.constexpr, HEADS: tl.constexpr, PARTS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Weighs a token's partial results by their log-sum-exp, PARTS at a time, for HEADS heads."""
-    token, own_first, own, shared_first, shared = load_fields(
-        merges + tl.program_id(0) * MERGE_FIELDS, MERGE_FIELDS
-    )
+    token, own_first, own, shared_first, shared = load_fields(merges + tl.program_id(0) * MERGE_FIELDS, MERGE_FIELDS)
     if own > 0:
         head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)
         first_column = tl.program_id(2) * COLUMNS

@@ -75,18 +75,14 @@ def to_bf16_ptx(field: Any, bits: Any, fp8: Any) -> Any:
 
 
 @triton.jit
-def widen(
-    words: Block, FIELD: tl.constexpr, BITS: tl.constexpr, FP8: tl.constexpr, DTYPE: tl.constexpr
-) -> Block:
+def widen(words: Block, FIELD: tl.constexpr, BITS: tl.constexpr, FP8: tl.constexpr, DTYPE: tl.constexpr) -> Block:
     """One field of each 16-bit word: an int8, an fp8, or one of the 16 levels from -7.5 to 7.5.
 
     Narrow values are loaded in words because a GPU moves whole tiles of those from shared memory to a dot,
     even transposed, but would fetch bytes one at a time.
     """
     if DTYPE.is_bf16() and not INTERPRETED:
-        values = tl.inline_asm_elementwise(
-            to_bf16_ptx(FIELD, BITS, FP8), "=r,r", [words], tl.bfloat16, True, 2
-        )
+        values = tl.inline_asm_elementwise(to_bf16_ptx(FIELD, BITS, FP8), "=r,r", [words], tl.bfloat16, True, 2)
     elif FP8:
         values = (words >> 8 * FIELD).to(tl.int8).to(tl.float8e4nv, bitcast=True).to(DTYPE)
     elif BITS == 8:

@@ -93,10 +93,7 @@ def load_tile(
         key_scales = tl.full([KEYS], 1, tl.float32)
         value_scales = key_scales
     else:
-        keys, values = (
-            _unpack(key_rows, live, G.key_dim, G, DTYPE),
-            _unpack(value_rows, live, G.value_dim, G, DTYPE),
-        )
+        keys, values = (_unpack(key_rows, live, G.key_dim, G, DTYPE), _unpack(value_rows, live, G.value_dim, G, DTYPE))
         key_scales, value_scales = tl.load(scales), tl.load(scales + PAGE)
     if G.bits == 4:
         WORDS: tl.constexpr = G.key_dim // 4
@@ -158,9 +155,7 @@ def rotate(x: Block, DIM: tl.constexpr) -> Block:
 
 
 @triton.jit
-def store_tile(
-    rows: Pointer, scales: Pointer, x: Block, live: Block, DIM: tl.constexpr, G: tl.constexpr
-) -> None:
+def store_tile(rows: Pointer, scales: Pointer, x: Block, live: Block, DIM: tl.constexpr, G: tl.constexpr) -> None:
     if G.bits:
         x = x.to(tl.float32)
         LARGEST: tl.constexpr = 448 if G.fp8 else 127 if G.bits == 8 else 8

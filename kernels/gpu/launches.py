@@ -91,8 +91,7 @@ class Launches:
 def write_table(table: dict[str, Entries], path: Path) -> None:
     """One entry a line, so that a tuning run reads well as a diff."""
     generations = (
-        f' "{generation}": {{\n'
-        + ",\n".join(f'  "{name}": {json.dumps(tile)}' for name, tile in entries.items())
+        f' "{generation}": {{\n' + ",\n".join(f'  "{name}": {json.dumps(tile)}' for name, tile in entries.items())
         for generation, entries in table.items()
     )
     path.write_text("{\n" + "\n },\n".join(generations) + "\n }\n}\n")

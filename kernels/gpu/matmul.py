@@ -120,6 +120,7 @@ def matmul(
     assignment: Assignment | None = None, picks: int = 1, pair_weights: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     """With an assignment, each row of `x` gives `picks` rows, each through its own expert."""
+    assert weight.values.is_contiguous()
     outputs, stride = weight.values.shape[-2:]
     out = x.new_empty(len(x) * picks, outputs // 2 if weight.gated else outputs, dtype=dtype)
     tiles, order = assignment or (None, None)

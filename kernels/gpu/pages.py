@@ -16,17 +16,7 @@ from ...configs.settings import CacheFormat
 from ..backend import Batch, ExactParts, Region, Rope
 from ..hadamard import hadamard
 from .blocks import INTERPRETED, Block, Pointer, Scalar, load_rows, padded, store_rows
-from .formats import (
-    PAGE,
-    Geometry,
-    join_planes,
-    load_tile,
-    locate,
-    locate_first_token,
-    locate_mean,
-    rotate,
-    store_tile,
-)
+from .formats import PAGE, Geometry, join_planes, load_tile, locate, locate_first_token, locate_mean, rotate, store_tile
 
 ELEMENTS = 1 << 16 if INTERPRETED else 2048  # that one program writes or reads
 QUANTIZED = {"int8": (8, torch.int8), "fp8": (8, torch.float8_e4m3fn), "int4": (4, torch.int8)}
@@ -50,9 +40,7 @@ class PagedCache(NamedTuple):
     rotation: Tensor | None = None  # turns the output back
 
 
-def open_cache(
-    region: Region, exact: ExactParts | None, cache_format: CacheFormat, dtype: torch.dtype
-) -> PagedCache:
+def open_cache(region: Region, exact: ExactParts | None, cache_format: CacheFormat, dtype: torch.dtype) -> PagedCache:
     shape, pages = region.layer.shape, _open(region, cache_format, dtype)
     if exact is None:
         return PagedCache(shape, pages)
@@ -94,9 +82,7 @@ def _turn(rows: Pointer, angles: Pointer, live: Block, ADJACENT: tl.constexpr, G
     return rotate(x, G.key_dim) if G.bits else x
 
 
-@triton.jit(
-    do_not_specialize=["positions", "slots", "tokens", "table", "stride", "first_table", "first_stride"]
-)
+@triton.jit(do_not_specialize=["positions", "slots", "tokens", "table", "stride", "first_table", "first_stride"])
 def _write_kernel(
     q: Pointer, k: Pointer, v: Pointer, turned: Pointer, q_strides: Scalar, k_strides: Scalar, v_strides: Scalar,
     angles: Pointer, positions: Pointer, slots: Pointer, tokens: Scalar,
@@ -164,13 +150,8 @@ def _read_kernel(
 ) -> None:  # fmt: skip
     """One KV head of one page."""
     head, token = tl.program_id(1), tl.program_id(0) * PAGE + tl.arange(0, PAGE)
-    page, live = (
-        tl.load(table + slot.to(tl.int64) * stride + start // PAGE + tl.program_id(0)),
-        token < tokens,
-    )
-    keys, values, key_scales, value_scales = load_tile(
-        pool, (page,), head, start, live, G, k.dtype.element_ty
-    )
+    page, live = (tl.load(table + slot.to(tl.int64) * stride + start // PAGE + tl.program_id(0)), token < tokens)
+    keys, values, key_scales, value_scales = load_tile(pool, (page,), head, start, live, G, k.dtype.element_ty)
     vector = token.to(tl.int64) * G.kv_heads + head
     store_rows(k + vector * G.key_dim, join_planes(keys) * key_scales[:, None], live, G.key_dim)
     store_rows(v + vector * G.value_dim, join_planes(values) * value_scales[:, None], live, G.value_dim)

@@ -108,7 +108,5 @@ def assign(picks: Tensor, experts: int, tile_tokens: int) -> Assignment:
         return Assignment(picks[0], None)
     tiles, order = picks.new_empty(min(pairs, pairs // tile_tokens + experts), 3), picks.new_empty(pairs)
     bins = max(32, power_of_two(experts))
-    _sort_kernel[(experts,)](
-        picks, order, tiles, pairs, len(tiles), tile_tokens, bins, SORTED_PAIRS, num_warps=8
-    )
+    _sort_kernel[(experts,)](picks, order, tiles, pairs, len(tiles), tile_tokens, bins, SORTED_PAIRS, num_warps=8)
     return Assignment(tiles, order)

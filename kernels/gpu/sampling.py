@@ -19,9 +19,7 @@ from .blocks import INTERPRETED, Block, Pointer, Scalar, power_of_two
 
 NO_TOKEN = tl.constexpr(backend.NO_TOKEN)
 INF = tl.constexpr(float("inf"))
-CHUNK, SWEEP = (
-    (1 << 14, 1 << 16) if INTERPRETED else (2048, 8192)
-)  # logits in the first kernel, and the second
+CHUNK, SWEEP = (1 << 14, 1 << 16) if INTERPRETED else (2048, 8192)  # logits in the first kernel, and the second
 
 
 @triton.jit
@@ -69,9 +67,7 @@ def _chunk_kernel(
 
 
 @triton.jit
-def _kth_largest(
-    logits: Pointer, k: Scalar, top: Scalar, VOCABULARY: tl.constexpr, SWEEP: tl.constexpr
-) -> Scalar:
+def _kth_largest(logits: Pointer, k: Scalar, top: Scalar, VOCABULARY: tl.constexpr, SWEEP: tl.constexpr) -> Scalar:
     """Or the smallest finite logit. Both ends of the interval snap to real logits, so few passes are needed."""
     low, high, pivot = tl.full([], -INF, tl.float32), top, top - 8
     while low < high:
@@ -156,13 +152,9 @@ def sample(logits: Tensor, draws: backend.Draws) -> Tensor:
     rows, vocabulary = logits.shape
     chunk, sweep = (min(size, power_of_two(vocabulary)) for size in (CHUNK, SWEEP))
     chunks = -(-vocabulary // chunk)
-    found = [
-        logits.new_empty(rows, chunks, dtype=dtype) for dtype in (torch.float32, torch.float32, torch.int32)
-    ]
+    found = [logits.new_empty(rows, chunks, dtype=dtype) for dtype in (torch.float32, torch.float32, torch.int32)]
     out = logits.new_empty(rows, dtype=torch.int32)
     noise = draws.temperature, draws.key_low, draws.key_high
     _chunk_kernel[rows, chunks](logits, logits.stride(0), *noise, *found, vocabulary, chunk, num_warps=8)
-    _settle_kernel[(rows,)](
-        logits, logits.stride(0), *draws, *found, out, vocabulary, chunks, sweep, num_warps=16
-    )
+    _settle_kernel[(rows,)](logits, logits.stride(0), *draws, *found, out, vocabulary, chunks, sweep, num_warps=16)
     return out

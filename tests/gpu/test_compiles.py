@@ -23,28 +23,20 @@ def walk(*arguments):
 
 def test_llama_compiles_for_every_generation_and_only_in_its_warm_up():
     for report in walk(*(f"Llama-3.1-8B:auto:{capability}" for capability in (80, 89, 90, 100))):
-        assert {"_paged_kernel", "_write_kernel", "_settle_kernel"} <= {
-            kernel["name"] for kernel in report["kernels"]
-        }
+        assert {"_paged_kernel", "_write_kernel", "_settle_kernel"} <= {kernel["name"] for kernel in report["kernels"]}
         assert report["launches_per_layer"] <= 12
 
 
 def test_the_int8_loops_move_whole_tiles():
     (report,) = walk("Llama-3.1-8B:int8:90")
-    decode = min(
-        (kernel["loop"] for kernel in report["kernels"] if kernel["name"] == "_paged_kernel"), key=size
-    )
+    decode = min((kernel["loop"] for kernel in report["kernels"] if kernel["name"] == "_paged_kernel"), key=size)
     assert decode["LDGSTS.E.BYPASS.128"] and decode["LDSM.16.MT88.4"]
-    assert not any(instruction.startswith("I2F") for instruction in decode), (
-        "conversions run at a quarter rate"
-    )
+    assert not any(instruction.startswith("I2F") for instruction in decode), "conversions run at a quarter rate"
 
 
 def test_latent_attention_and_experts_compile():
     (report,) = walk("DeepSeek-V2-Lite:auto:90")
-    assert {"_dense_kernel", "_matmul_kernel", "_sort_kernel"} <= {
-        kernel["name"] for kernel in report["kernels"]
-    }
+    assert {"_dense_kernel", "_matmul_kernel", "_sort_kernel"} <= {kernel["name"] for kernel in report["kernels"]}
 
 
 def test_fp8_is_refused_by_a_gpu_that_lacks_it():

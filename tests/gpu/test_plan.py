@@ -78,8 +78,6 @@ def test_long_contexts_fill_the_gpu_with_even_items(lengths):
 
 
 def test_a_short_question_on_a_long_context_is_split_and_a_fresh_prompt_is_not():
-    question, prompt = (
-        plan.divide_step(rows_of([count], [32768]), narrow(4), WIDE, True) for count in (20, 32768)
-    )
+    question, prompt = (plan.divide_step(rows_of([count], [32768]), narrow(4), WIDE, True) for count in (20, 32768))
     assert len(question["wide"]) == 32
     assert (prompt["wide"][:, plan.PART] == -1).all()

@@ -19,9 +19,7 @@ VOCABULARY = 4  # so small that every context repeats itself, and gets drafts
 
 def requests():
     """Two share 128 tokens. They end at different steps, and all cross the end of a page."""
-    prefix, first, second, lone = (
-        random.Random(size).choices(range(VOCABULARY), k=size) for size in (128, 29, 30, 60)
-    )
+    prefix, first, second, lone = (random.Random(size).choices(range(VOCABULARY), k=size) for size in (128, 29, 30, 60))
     prompts = [prefix + first, prefix + second, lone]
     rules = [Sampling(4, logprobs=1), Sampling(5, temperature=1, top_p=0.9, seed=1), Sampling(8)]
     return [Request(index, *request) for index, request in enumerate(zip(prompts, rules, strict=True))]
@@ -29,13 +27,7 @@ def requests():
 
 @pytest.mark.parametrize(
     ("variant", "cache_format"),
-    [
-        ("llama", "auto"),
-        ("llama", "int8"),
-        ("llama", "int4"),
-        ("mixed-windows", "auto"),
-        ("deepseek-v3", "auto"),
-    ],
+    [("llama", "auto"), ("llama", "int8"), ("llama", "int4"), ("mixed-windows", "auto"), ("deepseek-v3", "auto")],
 )
 def test_replayed_steps_equal_eager_ones(variant, cache_format, device, tmp_path, monkeypatch):
     family, overrides = VARIANTS[variant]
@@ -52,9 +44,7 @@ def test_replayed_steps_equal_eager_ones(variant, cache_format, device, tmp_path
     engine.worker.runner.backend.plan = lambda rows: planned.append(rows) or plan(rows)
     for expected, replayed in zip(eager, answer(engine, requests()), strict=True):
         assert replayed.tokens == expected.tokens
-        np.testing.assert_allclose(
-            replayed.logprobs, expected.logprobs, atol=2e-3 if cache_format == "auto" else 0.05
-        )
+        np.testing.assert_allclose(replayed.logprobs, expected.logprobs, atol=2e-3 if cache_format == "auto" else 0.05)
     assert {rows.bucket.width for rows in planned if rows.bucket} == {1, SHORT_ROW}
     assert any(rows.bucket and rows.groups for rows in planned)
 

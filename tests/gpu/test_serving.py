@@ -27,9 +27,7 @@ def test_the_real_model_answers_over_http_with_the_tokens_of_transformers(smol, 
 
 
 def bench_kernels(*flags):
-    result = subprocess.run(
-        [*OCTAVO, "bench", "kernels", "--rehearse", "--json", *flags], capture_output=True
-    )
+    result = subprocess.run([*OCTAVO, "bench", "kernels", "--rehearse", "--json", *flags], capture_output=True)
     assert result.returncode == 0, result.stderr.decode()
     return json.loads(result.stdout)
 
@@ -43,8 +41,5 @@ def test_the_benchmark_and_its_tuning_rehearse():
     assert {"GQA decode, int4", "MLA decode, int8", "Experts, fp8"} <= {row["kernel"] for row in rows}
     assert rows[0]["peers"]["torch"]["microseconds"] > 0
     tuned = bench_kernels("--tune")
-    assert (
-        tuned["speedups"]["decode"] >= 1
-        and tuned["entries"].keys() == json.loads(table)["interpreter"].keys()
-    )
+    assert tuned["speedups"]["decode"] >= 1 and tuned["entries"].keys() == json.loads(table)["interpreter"].keys()
     assert TABLE.read_text() == table

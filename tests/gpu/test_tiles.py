@@ -26,9 +26,7 @@ class TiledRig(Rig):
 
     def backend(self, dtype=torch.float32, layout=None):
         entries = GENERATIONS["sm_90" if self.interpreted else find_gpu().generation]
-        entries = {
-            name: tile | {key: x for key, x in self.changes if key in tile} for name, tile in entries.items()
-        }
+        entries = {name: tile | {key: x for key, x in self.changes if key in tile} for name, tile in entries.items()}
         return TritonBackend(self.device, dtype, layout or plan_layout([LLAMA], "auto", 2), entries)
 
 
@@ -106,9 +104,7 @@ def test_experts_in_every_tile_and_more_than_one_band(rig, fp8):
         picks = (torch.rand(tokens, experts) * torch.arange(1, experts + 1)).topk(2).indices.int()
         out = backend.experts(rig.put(x), rig.put(picks), rig.put(weights), *packed)
         some = slice(None, None, 1 + tokens // 40)
-        assert_near(
-            out[some], oracle.experts(x[some], picks[some], weights[some], *exact), TOLERANCE[torch.bfloat16]
-        )
+        assert_near(out[some], oracle.experts(x[some], picks[some], weights[some], *exact), TOLERANCE[torch.bfloat16])
 
 
 @pytest.mark.parametrize("size", [128, 96])

@@ -10,9 +10,7 @@ import triton.language as tl
 from octavo.kernels.gpu.blocks import to_bf16_ptx, widen
 
 WORDS = np.arange(1 << 16, dtype=np.uint32)
-FIELDS = [(field, 8, fp8) for fp8 in (False, True) for field in range(2)] + [
-    (field, 4, False) for field in range(4)
-]
+FIELDS = [(field, 8, fp8) for fp8 in (False, True) for field in range(2)] + [(field, 4, False) for field in range(4)]
 
 
 def expected_values(field, bits, fp8):

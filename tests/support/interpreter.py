@@ -98,9 +98,7 @@ def _check_bounds():
     def convert(original, argument):
         converted = original(argument)
         if isinstance(argument, torch.Tensor):
-            last = sum(
-                (size - 1) * step for size, step in zip(argument.shape, argument.stride(), strict=True)
-            )
+            last = sum((size - 1) * step for size, step in zip(argument.shape, argument.stride(), strict=True))
             nbytes = (last + 1) * argument.element_size() if argument.numel() else 0
             converted.handle.attr["span"] = (argument.data_ptr(), nbytes)
         return converted

@@ -35,9 +35,7 @@ def _waits_for_the_device(operation, args):
     if operation.overloadpacket.__name__ in INDEXING:
         return any(index.dtype == torch.bool for index in _tensors(args[1]))
     gives_a_number = any(str(result.type) in ("bool", "number") for result in operation._schema.returns)
-    return gives_a_number or {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(
-        operation.tags
-    )
+    return gives_a_number or {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operation.tags)
 
 
 class _NoHostCopies(TorchFunctionMode):
