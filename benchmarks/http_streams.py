@@ -28,7 +28,7 @@ class PacedEngine:
     """Repeats each prompt. A request's salt is the seconds between steps."""
 
     def __init__(self, _: object) -> None:
-        self.info = EngineInfo("cpu", "none", "float32", 1 << 20, 1 << 16, 4096, 4096, 0, 1, 1, 0, 1, False)
+        self.info = EngineInfo("none", "none", "float32", 1 << 20, 1 << 16, 4096, 4096, 0, 1, 1, 0, 1, False)
         self._counts: dict[int, int] = {}
         self._requests: dict[int, Request] = {}
         self._due = self._interval = 0.0
@@ -68,9 +68,7 @@ async def read_stream(port: int, body: bytes) -> int:
     return response.count(b'"delta":{"content"')
 
 
-async def measure(
-    server: psutil.Process, port: int, streams: int, tokens: int, pace: float
-) -> dict[str, Any]:
+async def measure(server: psutil.Process, port: int, streams: int, tokens: int, pace: float) -> dict[str, Any]:
     request = {"messages": [{"role": "user", "content": PROMPT * 8}], "max_tokens": tokens, "stream": True}
     body = json.dumps(request | {"cache_salt": str(streams / pace)}).encode()
     started, busy = time.perf_counter(), sum(server.cpu_times()[:2])
@@ -90,9 +88,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="for its tokenizer")
     parser.add_argument("--streams", type=int, default=256)
     parser.add_argument("--tokens", type=int, default=400, help="in each stream")
-    parser.add_argument(
-        "--pace", type=int, nargs="+", default=[20_000, 40_000, 60_000], help="tokens a second"
-    )
+    parser.add_argument("--pace", type=int, nargs="+", default=[20_000, 40_000, 60_000], help="tokens a second")
     options = parser.parse_args()
 
     cores = sorted(os.sched_getaffinity(0))
@@ -108,11 +104,7 @@ def main() -> None:
             for other in (psutil.Process(), *server.children()):
                 other.cpu_affinity(cores[-1:])
             for pace in options.pace:
-                print(
-                    json.dumps(
-                        uvloop.run(measure(server, int(found[1]), options.streams, options.tokens, pace))
-                    )
-                )
+                print(json.dumps(uvloop.run(measure(server, int(found[1]), options.streams, options.tokens, pace))))
         finally:
             child.terminate()
 

@@ -14,9 +14,7 @@ class ServerSettings(EngineSettings):
 
     host: str = Field(default="127.0.0.1", min_length=1, description="The address to listen on.")
     port: int = Field(default=8000, ge=0, le=65535, description="The port. 0 picks a free one.")
-    served_model_name: str | None = Field(
-        default=None, description="The name that requests use. By default, MODEL."
-    )
+    served_model_name: str | None = Field(default=None, description="The name that requests use. By default, MODEL.")
     api_key: list[Annotated[str, Field(pattern=r"^[!-~]+$")]] = Field(
         default=[],
         repr=False,

@@ -89,9 +89,7 @@ class Grammars:
 
         with self._loading:
             self._tokenizer = self._tokenizer or self._load_tokenizer()
-        matcher = LLMatcher(
-            self._tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False)
-        )
+        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
         matcher.compute_bitmask()  # the first mask is the dearest
         _check(matcher)
         return matcher
@@ -103,9 +101,7 @@ class Grammars:
         from ..configs.vocabulary import synthetic_tokenizer
 
         path = self._checkpoint.folder / "tokenizer.json"
-        tokenizer = (
-            Tokenizer.from_file(str(path)) if path.is_file() else synthetic_tokenizer(self._vocab_size)
-        )
+        tokenizer = Tokenizer.from_file(str(path)) if path.is_file() else synthetic_tokenizer(self._vocab_size)
         # Stop ids differ by request, so llguidance gets an end token of its own, which is never allowed.
         tokenizer.add_special_tokens([END])
         end = tokenizer.token_to_id(END)

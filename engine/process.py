@@ -30,6 +30,9 @@ if TYPE_CHECKING:  # NumPy is imported only after the child has started
 # -P: a file in the user's folder must not shadow a library.
 COMMAND = [sys.executable, "-P", "-m", "octavo.engine.process"]
 STATS_SECONDS = 0.1
+# Waking the front takes a core from the kernels, so on a CPU the tokens of quick steps travel together.
+# First tokens, last tokens and logprobs never wait.
+CPU_GATHER_SECONDS = 0.02
 HEADER = 8
 
 
@@ -55,6 +58,8 @@ class EngineProcess(asyncio.Protocol):
             self._child = subprocess.Popen(
                 [*COMMAND, str(theirs.fileno()), str(logging.getLogger("octavo").getEffectiveLevel())],
                 stdin=subprocess.PIPE,  # never written: it closes when the front dies
+                # Idle CPU threads sleep after some 30 us, not 5 ms: spinning stalls a busy machine.
+                env={"GOMP_SPINCOUNT": "2000", **os.environ},
                 stdout=2,  # standard output is the front's alone
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C goes to the front, which decides when the engine ends
@@ -148,16 +153,21 @@ def host(build: "Callable[[EngineSettings], Engine]") -> None:
 def _step_forever(engine: "Engine", receive: Callable[[bool], list[Any]], pipe: socket.socket) -> None:
     from .messages import Outputs
 
-    nothing = Outputs()
-    stats_due = 0.0
+    gather_seconds = CPU_GATHER_SECONDS if engine.info.device == "cpu" else 0
+    gathered: dict[int, list[int]] = {}  # unsent tokens of the sequences in the last message
+    sent_at = stats_at = 0.0
     while True:
-        outputs = engine.step() if engine.busy else nothing
-        idle = not engine.busy
-        if idle or time.monotonic() >= stats_due:
-            stats_due = time.monotonic() + STATS_SECONDS
-            pipe.sendall(_frame((outputs, engine.stats())))
-        elif outputs != nothing:
-            pipe.sendall(_frame((outputs, None)))
+        outputs = engine.step() if engine.busy else Outputs()
+        idle, now = not engine.busy, time.monotonic()
+        routine = outputs == Outputs(tokens=outputs.tokens) and outputs.tokens.keys() <= gathered.keys()
+        for id, tokens in outputs.tokens.items():
+            gathered.setdefault(id, []).extend(tokens)
+        stats = engine.stats() if idle or now >= stats_at + STATS_SECONDS else None
+        if stats or not routine or (now >= sent_at + gather_seconds and any(gathered.values())):
+            following = {id: [] for id in outputs.tokens}
+            outputs.tokens = gathered
+            pipe.sendall(_frame((outputs, stats)))
+            gathered, sent_at, stats_at = following, now, now if stats else stats_at
         for calls in receive(idle):
             for method, argument in calls:
                 getattr(engine, method)(argument)

@@ -46,9 +46,7 @@ class Dispatcher:
             sampling = job.sampling
             if choice.number:
                 sampling = replace(sampling, choice=choice.number, prompt_logprobs=None)
-            requests.append(
-                Request(choice.id, job.ids, sampling, tenant, job.params.cache_salt, job.params.priority)
-            )
+            requests.append(Request(choice.id, job.ids, sampling, tenant, job.params.cache_salt, job.params.priority))
             self.running[choice.id] = choice
         self._process.call("submit", requests)
         self.open_choices += len(requests)
@@ -57,7 +55,7 @@ class Dispatcher:
         finally:
             self.open_choices -= len(requests)
             self.abort(generation)
-            generation.choices.clear()  # they refer to it, and should not wait for the cycle collector
+            generation.release()
 
     def abort(self, generation: Generation, error: OctavoError | None = None) -> None:
         if error:

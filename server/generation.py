@@ -90,9 +90,7 @@ class Choice:
             self._ids.append(token)
             if job.sampling.logprobs is not None:
                 self._offsets.append(self._length)
-            if token in job.hidden or (
-                self.count == stop_id_at and not job.params.include_stop_str_in_output
-            ):
+            if token in job.hidden or (self.count == stop_id_at and not job.params.include_stop_str_in_output):
                 continue
             text = self._decoder.decode(self._piece(token))
             self._length += len(text)
@@ -122,9 +120,7 @@ class Choice:
 class Generation:
     """`read` gives deltas as they come if `stream`, or else once, with each choice whole."""
 
-    def __init__(
-        self, jobs: Sequence[Job], tokenizer: Tokenizer, stream: bool, arrival: float | None
-    ) -> None:
+    def __init__(self, jobs: Sequence[Job], tokenizer: Tokenizer, stream: bool, arrival: float | None) -> None:
         self.arrival = arrival or time.monotonic()
         self.prompts = [Prompt(job) for job in jobs]
         self.choices: list[Choice] = []
@@ -155,6 +151,10 @@ class Generation:
     def fail(self, error: OctavoError) -> None:
         self.error = self.error or error
         self._wake.set()
+
+    def release(self) -> None:
+        """Choices and an error's traceback refer back here, and should not wait for the cycle collector."""
+        self.choices, self._changed, self.error = [], {}, None
 
     @property
     def done(self) -> bool:

@@ -78,9 +78,7 @@ class Guard:
             return send(message)
 
         try:
-            tenant = (
-                self._tenant(headers, scope["path"]) if self._digests else self._refuse_other_sites(headers)
-            )
+            tenant = self._tenant(headers, scope["path"]) if self._digests else self._refuse_other_sites(headers)
         except ServerError as error:
             return await error_response(error)(scope, receive, send_with_id)
         scope["state"] = {"tenant": tenant, "id": request_id.decode()}

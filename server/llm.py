@@ -61,17 +61,10 @@ class LLM:
     """A model in a child process. `settings` are the engine's flags, with underscores."""
 
     def __init__(
-        self,
-        model: str | None = None,
-        *,
-        config: str | None = None,
-        chat_template: str | None = None,
-        **settings: Any,
+        self, model: str | None = None, *, config: str | None = None, chat_template: str | None = None, **settings: Any
     ) -> None:
         if unknown := settings.keys() - EngineSettings.model_fields.keys():
-            raise OctavoError(
-                f"LLM has no setting {min(unknown)}. It has {', '.join(EngineSettings.model_fields)}."
-            )
+            raise OctavoError(f"LLM has no setting {min(unknown)}. It has {', '.join(EngineSettings.model_fields)}.")
         engine = load_settings(EngineSettings, settings | {"model": model and str(model)}, config)
         process = EngineProcess(engine)
         # A loop in its own thread also serves callers that have a loop running, such as notebooks.
@@ -86,9 +79,7 @@ class LLM:
             self.close()
             raise
 
-    def generate(
-        self, prompts: Any, sampling_params: Params = None, use_tqdm: bool = True
-    ) -> list[RequestOutput]:
+    def generate(self, prompts: Any, sampling_params: Params = None, use_tqdm: bool = True) -> list[RequestOutput]:
         """A prompt is text, token ids, or `{"prompt_token_ids": ids}`. Give one or a list; results keep its order."""
         if isinstance(prompts, str | Mapping) or (len(prompts) and isinstance(prompts[0], Integral)):
             prompts = [prompts]
@@ -144,9 +135,7 @@ class LLM:
 
     async def _run(self, jobs: list[Job], progress: bool) -> list[RequestOutput]:
         with contextlib.ExitStack() as stack:
-            generations = [
-                stack.enter_context(self._dispatcher.generate([job], stream=False)) for job in jobs
-            ]
+            generations = [stack.enter_context(self._dispatcher.generate([job], stream=False)) for job in jobs]
             hidden = not (progress and sys.stderr.isatty())
             shown = track(generations, "Generating", console=Console(stderr=True), disable=hidden)
             return [await self._result(generation) for generation in shown]
@@ -168,9 +157,7 @@ class LLM:
         choice, (reasoning, text, calls) = delta.choice, delta.parts
         asked = choice.job.sampling.logprobs is not None
         logprobs = list(map(self._by_id, scored(delta.ids, delta.logprobs))) if asked else None
-        return CompletionOutput(
-            choice.index, text, delta.ids, delta.finish_reason, logprobs, reasoning, calls
-        )
+        return CompletionOutput(choice.index, text, delta.ids, delta.finish_reason, logprobs, reasoning, calls)
 
     def _by_id(self, token: Scored) -> dict[int, Logprob]:
         label = self._prompter.tokenizer.label

@@ -48,14 +48,8 @@ class Metrics(Collector):
         gauges = {
             "num_requests_running": ("Sequences that run.", stats.running),
             "num_requests_waiting": ("Sequences that wait.", stats.waiting),
-            "kv_cache_usage_perc": (
-                "Share of pages that sequences hold.",
-                stats.pages_used / info.device_pages,
-            ),
-            "host_cache_usage_perc": (
-                "Share of the host tier in use.",
-                stats.pages_offloaded / (info.host_pages or 1),
-            ),
+            "kv_cache_usage_perc": ("Share of pages that sequences hold.", stats.pages_used / info.device_pages),
+            "host_cache_usage_perc": ("Share of the host tier in use.", stats.pages_offloaded / (info.host_pages or 1)),
         }
         counters = {
             "prefix_cache_queries": ("Prompt tokens looked up.", stats.queried_tokens),
@@ -70,9 +64,7 @@ class Metrics(Collector):
             for name, (text, value) in table.items():
                 yield self._family(name, kind, text, [({}, value)])
 
-        states = {
-            state: getattr(stats, f"pages_{state}") for state in ("used", "shared", "cached", "offloaded")
-        }
+        states = {state: getattr(stats, f"pages_{state}") for state in ("used", "shared", "cached", "offloaded")}
         tiers = {"device": stats.device_hit_tokens, "host": stats.host_hit_tokens}
         ends = self.finished
         for name, kind, text, label, values in (
@@ -82,10 +74,7 @@ class Metrics(Collector):
         ):
             yield self._family(name, kind, text, [({label: key}, value) for key, value in values.items()])
         settled = {key: str(value) for key, value in asdict(info).items()}
-        settled |= {
-            "block_size": str(PAGE_TOKENS),
-            "num_gpu_blocks": str(info.device_pages),
-        }  # gateways read these
+        settled |= {"block_size": str(PAGE_TOKENS), "num_gpu_blocks": str(info.device_pages)}  # gateways read these
         yield self._family("cache_config_info", "gauge", "What start-up settled on.", [(settled, 1)])
 
     def _family(self, name: str, kind: str, text: str, samples: list[tuple[dict[str, str], Any]]) -> Metric:

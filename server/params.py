@@ -63,12 +63,7 @@ class SamplingParams(BaseModel):
     priority: int = Field(default=0, ge=-(1 << 31), lt=1 << 31)
 
     def resolve(
-        self,
-        defaults: Mapping[str, Any],
-        eos_ids: Iterable[int],
-        vocab_size: int,
-        room: int,
-        grammar: str | None,
+        self, defaults: Mapping[str, Any], eos_ids: Iterable[int], vocab_size: int, room: int, grammar: str | None
     ) -> Sampling:
         """`room` is the number of tokens that the context leaves."""
         check_ids(self.stop_token_ids, vocab_size, "stop_token_ids")
@@ -83,8 +78,7 @@ class SamplingParams(BaseModel):
         if self.min_tokens and len(stop_ids) == vocab_size:
             raise RequestError("min_tokens cannot be met when every token is a stop token.", "min_tokens")
         chosen = {
-            name: default if (given := getattr(self, name)) is None else given
-            for name, default in defaults.items()
+            name: default if (given := getattr(self, name)) is None else given for name, default in defaults.items()
         }
         if chosen["temperature"] < GREEDY_BELOW or chosen["top_p"] == 0 or chosen["top_k"] == 1:
             chosen |= {"temperature": 0.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0}

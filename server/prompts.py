@@ -43,9 +43,7 @@ class Prompter:
         self.template = ChatTemplate(self.tokenizer, chat_template, tool_format)
         self.defaults = model_defaults(checkpoint)
 
-    def completion(
-        self, prompt: str | Sequence[int], params: SamplingParams, add_special_tokens: bool = True
-    ) -> Job:
+    def completion(self, prompt: str | Sequence[int], params: SamplingParams, add_special_tokens: bool = True) -> Job:
         text = prompt if isinstance(prompt, str) else None
         ids = self._encode(prompt, add_special_tokens, "prompt") if isinstance(prompt, str) else list(prompt)
         rule = constraint_rule(params.structured_outputs)
@@ -73,9 +71,7 @@ class Prompter:
         thinking = opened or (None if self.template.may_think and not rules else False)
         tools = self.template.tool_format if functions else None
         shape = ReplyShape(thinking, tools, [function["name"] for function in functions], parallel)
-        return self._job(
-            ids, text, params, rules, shape if tools or thinking is not False else None, "messages"
-        )
+        return self._job(ids, text, params, rules, shape if tools or thinking is not False else None, "messages")
 
     def render(self, conversation: Conversation) -> str:
         shown = [] if conversation.tool_choice == "none" else conversation.tools
@@ -88,6 +84,8 @@ class Prompter:
         )
 
     def _encode(self, text: str, add_special_tokens: bool, param: str) -> list[int]:
+        if len(text) > (most := max(1 << 20, 16 * self.max_model_len)):  # runs of spaces tokenize slowly
+            raise self._too_long(f"the prompt has over {most} characters", param)
         if self.tokenizer.exceeds(text, self.max_model_len):
             raise self._too_long("the prompt is longer", param)
         return self.tokenizer.encode(text, add_special_tokens)
@@ -107,9 +105,7 @@ class Prompter:
         if room < (wanted := 1 if params.max_tokens is None else params.max_tokens):
             raise self._too_long(f"the prompt has {len(ids)} and the output needs {wanted}", param)
         check_ids(ids, self.vocab_size, param)
-        sampling = params.resolve(
-            self.defaults, self.tokenizer.eos_ids, self.vocab_size, room, grammar(rules) or None
-        )
+        sampling = params.resolve(self.defaults, self.tokenizer.eos_ids, self.vocab_size, room, grammar(rules) or None)
         hidden = self.tokenizer.special_ids if params.skip_special_tokens else frozenset()
         if shape:
             markers = [THINK, END_THINK, *(shape.tools.markers if shape.tools else ())]

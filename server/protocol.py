@@ -40,11 +40,7 @@ class Wire(BaseModel):
     def _drop_nulls(cls, data: Any) -> Any:
         if isinstance(data, BaseModel):  # such as a message from the openai package, given to `LLM.chat`
             data = data.model_dump()
-        return (
-            {key: value for key, value in data.items() if value is not None}
-            if isinstance(data, dict)
-            else data
-        )
+        return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
 
 
 class TextPart(Wire):
@@ -72,13 +68,11 @@ class Message(Wire):
     name: str | None = None
     tool_calls: Annotated[list[Call], Field(fail_fast=True)] = []
     tool_call_id: str | None = None
-    reasoning_content: str | None = None
+    reasoning_content: str | None = Field(default=None, validation_alias=AliasChoices("reasoning_content", "reasoning"))
 
     def for_template(self) -> dict[str, Any]:
         """Some templates test whether a key exists, so empty ones are left out."""
-        text = (
-            self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content)
-        )
+        text = self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content)
         others = {key: value for key, value in self.model_dump(exclude={"content"}).items() if value}
         return others | {"role": "system" if self.role == "developer" else self.role, "content": text}
 
@@ -154,11 +148,7 @@ class GenerationRequest(SamplingParams, Named):
             if data[name] not in (None, UNSUPPORTED[name]):
                 raise ValueError(f"Octavo does not support {name}")
         # vLLM's earlier names for structured_outputs.
-        guided = {
-            key: value
-            for key in ("json", "regex", "choice")
-            if (value := data.get(f"guided_{key}")) is not None
-        }
+        guided = {key: value for key in ("json", "regex", "choice") if (value := data.get(f"guided_{key}")) is not None}
         if guided and data.get("structured_outputs"):
             raise ValueError("Give either structured_outputs or a guided_ field")
         return data | {"structured_outputs": guided} if guided else data
@@ -185,9 +175,7 @@ def _prompt_kind(prompt: Any) -> str:
 
 Text = Annotated[str, Tag("<text>")]
 Ids = Annotated[TokenIds, Tag("<ids>")]
-Prompt = Annotated[
-    Text | Ids, Discriminator(lambda prompt: "<ids>" if isinstance(prompt, list) else "<text>")
-]
+Prompt = Annotated[Text | Ids, Discriminator(lambda prompt: "<ids>" if isinstance(prompt, list) else "<text>")]
 Prompts = Annotated[list[Prompt], Field(max_length=MAX_CHOICES, fail_fast=True), Tag("<many>")]
 
 

@@ -67,10 +67,7 @@ class Writer:
 
     def opening(self) -> bytes:
         """The OpenAI SDK needs every choice's role, in order, before any content."""
-        roles = (
-            {"index": index, "delta": {"role": "assistant", "content": ""}}
-            for index in range(self._request.n)
-        )
+        roles = ({"index": index, "delta": {"role": "assistant", "content": ""}} for index in range(self._request.n))
         return self._events(role | {"logprobs": None, "finish_reason": None} for role in roles if self._chat)
 
     def closing(self, generation: Generation) -> bytes:
@@ -88,10 +85,7 @@ class Writer:
         return self._events(
             self._choice(delta)
             for delta in deltas
-            if any(delta.parts)
-            or delta.finish_reason
-            or self._every_token
-            or (delta.first and self._request.echo)
+            if any(delta.parts) or delta.finish_reason or self._every_token or (delta.first and self._request.echo)
         )
 
     def _events(self, choices: Iterable[dict[str, Any]]) -> bytes:

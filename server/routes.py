@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from fastapi import FastAPI, Request, Response
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import from_json
 from starlette.exceptions import HTTPException
@@ -36,6 +35,7 @@ from .protocol import (
 from .responses import Writer, encode, error_body
 
 MAX_BODY_BYTES = 16 << 20
+MAX_CONTAINERS = 1 << 17
 MAX_TOKENIZED = 1 << 20
 INLINE_BYTES = 8 << 10  # a larger body is parsed and tokenized in a thread
 STREAM_HEADERS = [
@@ -100,9 +100,7 @@ class Api:
     async def complete(self, request: Request) -> Response:
         def prepare(data: Any) -> tuple[GenerationRequest, list[Job]]:
             body = self._validate(CompletionRequest, data)
-            return body, [
-                self._prompter.completion(each, body, body.add_special_tokens) for each in body.prompts
-            ]
+            return body, [self._prompter.completion(each, body, body.add_special_tokens) for each in body.prompts]
 
         return await self._generate(request, prepare)
 
@@ -122,9 +120,7 @@ class Api:
                 text, special = body.prompt, body.add_special_tokens
             tokenizer = self._prompter.tokenizer
             if len(text) > 4 * MAX_TOKENIZED or len(ids := tokenizer.encode(text, special)) > MAX_TOKENIZED:
-                raise RequestError(
-                    f"The text is over {MAX_TOKENIZED} tokens or {4 * MAX_TOKENIZED} characters."
-                )
+                raise RequestError(f"The text is over {MAX_TOKENIZED} tokens or {4 * MAX_TOKENIZED} characters.")
             return _json({"count": len(ids), "max_model_len": self._prompter.max_model_len, "tokens": ids})
 
         return await self._read(request, answer)
@@ -145,7 +141,7 @@ class Api:
 
     async def metrics(self) -> Response:
         await self._serving()
-        return Response(self._dispatcher.metrics.exposition(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        return Response(self._dispatcher.metrics.exposition(), media_type="text/plain; version=0.0.4")
 
     async def stats(self) -> Response:
         await self._serving()
@@ -174,14 +170,9 @@ class Api:
             if max(declared, len(body)) > MAX_BODY_BYTES:
                 raise ServerError(f"The body is larger than {MAX_BODY_BYTES >> 20} MiB.", 413)
 
-        def parse_and_work() -> Result:
-            try:
-                data = from_json(body.removeprefix(b"\xef\xbb\xbf"))  # it refuses nesting past 200 levels
-            except ValueError as error:
-                raise RequestError(f"The body is not valid JSON: {error}.") from None
-            return work(data)
-
-        return parse_and_work() if len(body) <= INLINE_BYTES else await asyncio.to_thread(parse_and_work)
+        if len(body) <= INLINE_BYTES:
+            return work(_parse(body))
+        return await asyncio.to_thread(lambda: work(_parse(body)))
 
     def _validate(self, schema: type[Body], data: Any) -> Body:
         try:
@@ -193,9 +184,7 @@ class Api:
 
     def _check_name(self, name: str | None) -> None:
         if name and name != self._name:
-            raise ServerError(
-                f"That model does not exist here; the model is {self._name}.", 404, "model_not_found"
-            )
+            raise ServerError(f"That model does not exist here; the model is {self._name}.", 404, "model_not_found")
 
     def _card(self) -> dict[str, Any]:
         card = {"id": self._name, "object": "model", "created": self._created, "owned_by": "octavo"}
@@ -233,9 +222,7 @@ class Api:
 class _Generated(Response):
     """Generates while it responds. The status waits for the first output, so an early failure gets its own."""
 
-    def __init__(
-        self, dispatcher: Dispatcher, jobs: list[Job], stream: bool, arrival: float, writer: Writer
-    ) -> None:
+    def __init__(self, dispatcher: Dispatcher, jobs: list[Job], stream: bool, arrival: float, writer: Writer) -> None:
         super().__init__()
         self._dispatcher, self._jobs, self._writer = dispatcher, jobs, writer
         self._stream, self._arrival = stream, arrival
@@ -271,6 +258,19 @@ class _Generated(Response):
         except OctavoError as error:
             events = b"data: %s\n\ndata: [DONE]\n\n" % error_body(error)[1]
         await send({"type": "http.response.body", "body": events})
+
+
+def _parse(body: bytearray) -> Any:
+    def crowded(text: bytes | bytearray) -> bool:
+        return text.count(b"{") + text.count(b"[") > MAX_CONTAINERS
+
+    # The parser holds the GIL, and containers are what it is slow to make. Brackets in strings do not count.
+    if crowded(body) and crowded(re.sub(rb'"(?:[^"\\]++|\\.)*+"?', b"", body)):
+        raise RequestError(f"The body has more than {MAX_CONTAINERS} objects and arrays.")
+    try:
+        return from_json(body.removeprefix(b"\xef\xbb\xbf"))  # it refuses nesting past 200 levels
+    except ValueError as error:
+        raise RequestError(f"The body is not valid JSON: {error}.") from None
 
 
 def _json(value: Any) -> Response:

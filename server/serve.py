@@ -19,10 +19,10 @@ def serve(settings: ServerSettings) -> None:
 
         follow(settings)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # until the server runs, there is nothing to drain
-    with (
-        _listen(settings.host, settings.port) as listener,
-        contextlib.closing(EngineProcess(settings)) as engine,
-    ):
+    with _listen(settings.host, settings.port) as listener, contextlib.closing(EngineProcess(settings)) as engine:
+        # Older transformers import torch for a tokenizer if they can find it, and remark on it if not.
+        sys.modules.setdefault("torch", None)  # pyright: ignore[reportArgumentType]
+        os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
         from .lifecycle import run
 
         run(settings, listener, engine)
@@ -32,9 +32,7 @@ def _listen(host: str, port: int) -> socket.socket:
     try:
         addresses = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
         family, *_, address = min(addresses, key=lambda found: found[0] != socket.AF_INET)
-        listener = socket.create_server(
-            address, family=family, backlog=4096, dualstack_ipv6=address[0] == "::"
-        )
+        listener = socket.create_server(address, family=family, backlog=4096, dualstack_ipv6=address[0] == "::")
     except (OSError, ValueError) as error:
         reason = str(getattr(error, "strerror", error)).partition(" (")[0]
         raise OctavoError(f"Cannot listen on {host}, port {port}: {reason}.") from None

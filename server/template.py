@@ -22,11 +22,7 @@ PROBE_TOOL = {
     "type": "function",
     "function": {"name": "probe", "description": "PROBE_TOOL", "parameters": {"properties": {}}},
 }
-PROBE_CALL = {
-    "id": "123456789",
-    "type": "function",
-    "function": {"name": "probe", "arguments": '{"PROBE_CALL": 1}'},
-}
+PROBE_CALL = {"id": "123456789", "type": "function", "function": {"name": "probe", "arguments": '{"PROBE_CALL": 1}'}}
 PROBE_QUESTION = {"role": "user", "content": "?"}
 PROBE_EXCHANGE = [
     PROBE_QUESTION,
@@ -55,9 +51,7 @@ class ChatTemplate:
             raise OctavoError(f"The chat template {file} does not render: {error}") from None
         self._shows_tools = self._shows("PROBE_TOOL", [PROBE_QUESTION])
         # Most templates take a call's arguments as an object, and DeepSeek's as a string.
-        self._parses_arguments = self._shows(
-            '"PROBE_CALL": 1', _parse_arguments(copy.deepcopy(PROBE_EXCHANGE))
-        )
+        self._parses_arguments = self._shows('"PROBE_CALL": 1', _parse_arguments(copy.deepcopy(PROBE_EXCHANGE)))
         self._shows_calls = self._parses_arguments or self._shows("PROBE_CALL", PROBE_EXCHANGE)
 
     def render(
@@ -86,19 +80,13 @@ class ChatTemplate:
             )
         except Exception as error:  # a template is a program, and may raise anything
             # transformers' own errors go on to quote the conversation.
-            reason = (
-                str(error) if isinstance(error, jinja2.TemplateError) else re.split("[!\n]", str(error))[0]
-            )
-            raise RequestError(
-                f"The chat template refused these messages: {reason[:300]}", "messages"
-            ) from None
+            reason = str(error) if isinstance(error, jinja2.TemplateError) else re.split("[!\n]", str(error))[0]
+            raise RequestError(f"The chat template refused these messages: {reason[:300]}", "messages") from None
 
     def _apply(self, messages: list[Message], tools: Any, **options: Any) -> str:
         template = self._with_tools if tools else self._plain
         return str(
-            self._pretrained.apply_chat_template(
-                messages, tools, chat_template=template, tokenize=False, **options
-            )
+            self._pretrained.apply_chat_template(messages, tools, chat_template=template, tokenize=False, **options)
         )
 
     def _shows(self, text: str, messages: list[Message]) -> bool:

@@ -34,9 +34,7 @@ def generate(
     stop: Annotated[list[str] | None, Option(help="End before this text. Repeatable.")] = None,
 ) -> None:
     try:
-        params = SamplingParams(
-            max_tokens=max_tokens, temperature=temperature, top_p=top_p, seed=seed, stop=stop or []
-        )
+        params = SamplingParams(max_tokens=max_tokens, temperature=temperature, top_p=top_p, seed=seed, stop=stop or [])
         prompt = sys.stdin.read() if prompt == "-" else prompt
         prompt.encode()
     except ValidationError as error:
@@ -51,10 +49,7 @@ def generate(
 
         async def stream(dispatcher: Dispatcher) -> None:
             await dispatcher.start()
-            prompter, asked = (
-                dispatcher.prompter,
-                Conversation(messages=[Message(role="user", content=prompt)]),
-            )
+            prompter, asked = (dispatcher.prompter, Conversation(messages=[Message(role="user", content=prompt)]))
             job = prompter.chat(asked, params) if as_chat else prompter.completion(prompt, params)
             with dispatcher.generate([job], stream=True) as generation:
                 while not generation.done:
@@ -115,9 +110,7 @@ def _lines(url: str, key: str, body: dict[str, Any] | None = None) -> Iterator[b
             raise OctavoError(json.load(error)["error"]["message"]) from None
         raise OctavoError(f"{url} answered {error.code}.") from None
     except (OSError, HTTPException) as error:
-        raise OctavoError(
-            f"Cannot reach {url}: {getattr(error, 'reason', error)}. Is the server running?"
-        ) from None
+        raise OctavoError(f"Cannot reach {url}: {getattr(error, 'reason', error)}. Is the server running?") from None
 
 
 def _deltas(lines: Iterator[bytes]) -> Iterator[dict[str, Any]]:

@@ -25,9 +25,7 @@ class Tokenizer:
 
     def __init__(self, checkpoint: Checkpoint, synthetic: bool = False) -> None:
         config = checkpoint.read_json("config.json")
-        size = (
-            config["vocab_size"] if isinstance(config.get("vocab_size"), int) else 0
-        )  # the engine checks it
+        size = config["vocab_size"] if isinstance(config.get("vocab_size"), int) else 0  # the engine checks it
         self.pretrained = _load(checkpoint, size if synthetic else None)
         self._backend = self.pretrained.backend_tokenizer
         self._backend.no_truncation()  # tokenizer.json may ask for both

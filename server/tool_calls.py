@@ -14,17 +14,17 @@ class ToolCall(NamedTuple):
     arguments: str  # JSON
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ToolFormat:
     """Calls are written `start`, then each `call` with `separator` between, then `end`."""
 
-    start: str
+    start: str = ""
     call: str  # with NAME and ARGUMENTS in it
-    separator: str
-    end: str
-    opener: str  # the marker that ends a reply's plain text; empty if calls begin the reply unmarked
+    separator: str = ""
+    end: str = ""
+    opener: str = ""  # the marker that ends a reply's plain text; empty if calls begin the reply unmarked
     head: str  # a regex for what comes before a call's JSON, which holds the name unless group 1 does
-    tail: str  # a regex for what may follow the last call's JSON
+    tail: str = ""  # a regex for what may follow the last call's JSON
 
     @property
     def markers(self) -> list[str]:
@@ -89,37 +89,45 @@ _NAME = r"([\w.:/-]+)"
 
 FORMATS = {
     "hermes": ToolFormat(
-        *("", '<tool_call>\n{"name": "NAME", "arguments": ARGUMENTS}\n</tool_call>', "\n", ""),
+        call='<tool_call>\n{"name": "NAME", "arguments": ARGUMENTS}\n</tool_call>',
+        separator="\n",
         opener="<tool_call>",
         head=r"\s*(?:</tool_call>\s*)?<tool_call>",
         tail=r"\s*(?:</tool_call>)?",
     ),
     "llama3_json": ToolFormat(
-        *("", '{"name": "NAME", "parameters": ARGUMENTS}', "; ", ""),
-        opener="",
+        call='{"name": "NAME", "parameters": ARGUMENTS}',
+        separator="; ",
         head=r"[\s;]*(?:<\|python_tag\|>)?",
         tail=r"[\s;]*",
     ),
     "mistral": ToolFormat(
-        *("[TOOL_CALLS][", '{"name": "NAME", "arguments": ARGUMENTS}', ", ", "]"),
+        start="[TOOL_CALLS][",
+        call='{"name": "NAME", "arguments": ARGUMENTS}',
+        separator=", ",
+        end="]",
         opener="[TOOL_CALLS]",
         head=r"\s*(?:\]?\s*\[TOOL_CALLS\]\s*\[?|,)",
         tail=r"\s*\]",
     ),
     "mistral_v11": ToolFormat(
-        *("", "[TOOL_CALLS]NAME[ARGS]ARGUMENTS", "", ""),
+        call="[TOOL_CALLS]NAME[ARGS]ARGUMENTS",
         opener="[TOOL_CALLS]",
         head=rf"\s*\[TOOL_CALLS\]\s*{_NAME}(?:\[CALL_ID\]\w*)?(?:\[ARGS\])?",
-        tail="",
     ),
     "deepseek_v3": ToolFormat(
-        *(CALLS_BEGIN, f"{CALL_BEGIN}function{SEP}NAME\n```json\nARGUMENTS\n```{CALL_END}", "\n", CALLS_END),
+        start=CALLS_BEGIN,
+        call=f"{CALL_BEGIN}function{SEP}NAME\n```json\nARGUMENTS\n```{CALL_END}",
+        separator="\n",
+        end=CALLS_END,
         opener=CALLS_BEGIN,
         head=rf"{_DEEPSEEK_HEAD}function{SEP}{_NAME}\s*```(?:json)?",
         tail=_DEEPSEEK_TAIL,
     ),
     "deepseek_v31": ToolFormat(
-        *(CALLS_BEGIN, f"{CALL_BEGIN}NAME{SEP}ARGUMENTS{CALL_END}", "", CALLS_END),
+        start=CALLS_BEGIN,
+        call=f"{CALL_BEGIN}NAME{SEP}ARGUMENTS{CALL_END}",
+        end=CALLS_END,
         opener=CALLS_BEGIN,
         head=rf"{_DEEPSEEK_HEAD}{_NAME}{SEP}",
         tail=_DEEPSEEK_TAIL,

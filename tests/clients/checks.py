@@ -40,9 +40,7 @@ def test_langchain():
         assert isinstance(chat.with_structured_output(Capital, method=method).invoke(QUESTION), Capital)
     called = chat.bind_tools([Capital], tool_choice="any", parallel_tool_calls=False).invoke(QUESTION)
     [call] = called.tool_calls
-    followed = chat.invoke(
-        [HumanMessage(QUESTION), called, ToolMessage("Recorded.", tool_call_id=call["id"])]
-    )
+    followed = chat.invoke([HumanMessage(QUESTION), called, ToolMessage("Recorded.", tool_call_id=call["id"])])
     assert followed.usage_metadata["input_tokens"] > reply.usage_metadata["input_tokens"]
 
 
@@ -54,9 +52,7 @@ def test_litellm(provider):
 
     def ask(content=QUESTION, **options):
         fixed = {"model": f"{provider}/{MODEL}", "api_base": f"{URL}/v1", "api_key": KEY, "temperature": 0}
-        return litellm.completion(
-            messages=[{"role": "user", "content": content}], max_tokens=40, **fixed | options
-        )
+        return litellm.completion(messages=[{"role": "user", "content": content}], max_tokens=40, **fixed | options)
 
     text = ask().choices[0].message.content
     assert "Paris" in text
@@ -84,9 +80,7 @@ def test_guidellm(tmp_path, route):
         "output": "kind=json,path=report.json",
     }
     command = [Path(sys.executable).with_name("guidellm"), "run", "--disable-progress"]
-    subprocess.run(
-        [*command, *(f"--{name}={value}" for name, value in options.items())], cwd=tmp_path, check=True
-    )
+    subprocess.run([*command, *(f"--{name}={value}" for name, value in options.items())], cwd=tmp_path, check=True)
     [benchmark] = json.loads((tmp_path / "report.json").read_text())["benchmarks"]
     metrics = benchmark["metrics"]
     assert metrics["request_totals"]["successful"] >= 5 and metrics["request_totals"]["errored"] == 0
@@ -99,12 +93,7 @@ def test_lm_eval_scores_equal_its_transformers_backend(tmp_path, monkeypatch):
     from lm_eval.tasks import TaskManager
 
     rows = [
-        {
-            "text": f"The capital of {country} is",
-            "choices": list(CAPITALS.values()),
-            "label": index,
-            "city": city,
-        }
+        {"text": f"The capital of {country} is", "choices": list(CAPITALS.values()), "label": index, "city": city}
         for index, (country, city) in enumerate(CAPITALS.items())
     ]
     (tmp_path / "rows.json").write_text(json.dumps(rows))
@@ -121,13 +110,7 @@ def test_lm_eval_scores_equal_its_transformers_backend(tmp_path, monkeypatch):
 
     def evaluate(backend, arguments):
         return lm_eval.simple_evaluate(
-            backend,
-            arguments,
-            list(tasks),
-            task_manager=manager,
-            batch_size=4,
-            device="cpu",
-            bootstrap_iters=0,
+            backend, arguments, list(tasks), task_manager=manager, batch_size=4, device="cpu", bootstrap_iters=0
         )
 
     ours = evaluate("local-completions", f"model={MODEL},base_url={URL}/v1/completions")

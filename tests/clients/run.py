@@ -17,13 +17,7 @@ QUIET = {
     "LANGSMITH_TRACING": "false",
     **{
         f"LITELLM_LOCAL_{name}": "True"
-        for name in (
-            "MODEL_COST_MAP",
-            "ANTHROPIC_BETA_HEADERS",
-            "AUTOROUTER_PRESETS",
-            "BLOG_POSTS",
-            "POLICY_TEMPLATES",
-        )
+        for name in ("MODEL_COST_MAP", "ANTHROPIC_BETA_HEADERS", "AUTOROUTER_PRESETS", "BLOG_POSTS", "POLICY_TEMPLATES")
     },
 }
 
@@ -36,9 +30,7 @@ python = VENV / "bin/python"
 subprocess.run([python, "-m", "pip", "install", "-q", "-r", HERE / "requirements.txt"], check=True)
 model = "HuggingFaceTB/SmolLM2-135M-Instruct"
 with Server(model, "--served-model-name", model, "--dtype", "float32", "--api-key", "key") as server:
-    variables = (
-        os.environ | QUIET | {"SERVER_URL": server.url, "SERVER_MODEL": model, "OPENAI_API_KEY": "key"}
-    )
+    variables = os.environ | QUIET | {"SERVER_URL": server.url, "SERVER_MODEL": model, "OPENAI_API_KEY": "key"}
     command = [python, "-P", "-m", "pytest", "--noconftest", HERE / "checks.py", *sys.argv[1:]]
     status = subprocess.run(command, env=variables).returncode
 sys.exit(status)

@@ -12,9 +12,7 @@ def bare(tmp_path_factory):
 @pytest.fixture(scope="session")
 def start(bare):
     """Starts a server with the scripted engine and one token a byte."""
-    return lambda *flags, **options: Server(
-        bare, "--load-format", "dummy", *flags, command=SCRIPTED, **options
-    )
+    return lambda *flags, **options: Server(bare, "--load-format", "dummy", *flags, command=SCRIPTED, **options)
 
 
 @pytest.fixture(scope="session")

@@ -29,9 +29,7 @@ def real(smol):
 
 @pytest.fixture(scope="module")
 def chat(real):
-    return lambda **options: real.client().chat.completions.create(
-        **{"model": "m", "messages": FRANCE} | options
-    )
+    return lambda **options: real.client().chat.completions.create(**{"model": "m", "messages": FRANCE} | options)
 
 
 @pytest.fixture(scope="module")
@@ -60,9 +58,7 @@ def test_answers_and_scores_equal_transformers(smol, chat, complete):
 
 
 def test_logprobs_come_before_filters(complete):
-    scores = (
-        complete(prompt="Once upon", max_tokens=3, logprobs=5, extra_body={"top_k": 1}).choices[0].logprobs
-    )
+    scores = complete(prompt="Once upon", max_tokens=3, logprobs=5, extra_body={"top_k": 1}).choices[0].logprobs
     for chosen, top in zip(scores.token_logprobs, scores.top_logprobs, strict=True):
         assert len(top) == 5 and chosen == max(top.values()) and min(top.values()) > -100
         assert sum(map(math.exp, top.values())) < 1
@@ -71,9 +67,7 @@ def test_logprobs_come_before_filters(complete):
 def test_seeded_choices_differ_and_repeat(complete):
     def texts(**seed):
         choices = complete(prompt="My favourite word is", n=4, max_tokens=8, temperature=1.5, **seed).choices
-        assert [(choice.index, bool(choice.finish_reason)) for choice in choices] == [
-            (n, True) for n in range(4)
-        ]
+        assert [(choice.index, bool(choice.finish_reason)) for choice in choices] == [(n, True) for n in range(4)]
         return [choice.text for choice in choices]
 
     first = texts(seed=-5)
@@ -83,9 +77,7 @@ def test_seeded_choices_differ_and_repeat(complete):
 
 def test_keys_and_salts_share_nothing(real, complete):
     def cached(key, salt=None):
-        reply = complete(
-            key, prompt=list(range(100, 170)), max_tokens=1, n=2, extra_body={"cache_salt": salt}
-        )
+        reply = complete(key, prompt=list(range(100, 170)), max_tokens=1, n=2, extra_body={"cache_salt": salt})
         return reply.usage.prompt_tokens_details.cached_tokens
 
     owners = [("one", None), ("two", None), ("one", "salt")]
@@ -103,9 +95,7 @@ def test_a_prompt_larger_than_the_pool_is_refused_and_the_next_served(complete):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_hang_up_frees_its_pages(real, stream):
-    connection = real.send(
-        "/v1/completions", {"prompt": "a", "max_tokens": 3000, "ignore_eos": True, "stream": stream}
-    )
+    connection = real.send("/v1/completions", {"prompt": "a", "max_tokens": 3000, "ignore_eos": True, "stream": stream})
     until(lambda: real.stats()["pages_used"])
     before = real.stats()["generated_tokens"]
     connection.close()
@@ -147,9 +137,7 @@ def test_a_forced_call_and_its_result(real, chat):
     message = real.client().chat.completions.parse(**options, tool_choice=named).choices[0].message
     [call] = message.tool_calls
     assert isinstance(call.function.parsed_arguments, Capital) and message.content is None
-    with real.client().chat.completions.stream(
-        **options, tool_choice="required", parallel_tool_calls=False
-    ) as stream:
+    with real.client().chat.completions.stream(**options, tool_choice="required", parallel_tool_calls=False) as stream:
         [streamed] = stream.get_final_completion().choices[0].message.tool_calls
     assert streamed.function.arguments == call.function.arguments
     messages = [*FRANCE, message, {"role": "tool", "tool_call_id": call.id, "content": "Paris"}]
@@ -159,9 +147,7 @@ def test_a_forced_call_and_its_result(real, chat):
 def test_octavo_chat(real):
     def run(text, key):
         command = [*OCTAVO, "chat", "--url", real.url, "--temperature", "0", "--max-tokens", "12"]
-        return subprocess.run(
-            command, input=text, env=environment(OCTAVO_API_KEY=key), capture_output=True, text=True
-        )
+        return subprocess.run(command, input=text, env=environment(OCTAVO_API_KEY=key), capture_output=True, text=True)
 
     assert "Paris" in run("What is the capital of France?\n", "one").stdout
     refused = run("Hello\n", "wrong")
@@ -180,9 +166,7 @@ def test_a_script_with_no_main_guard_and_octavo_generate_agree(tiny, tmp_path):
     )
     flags = ["--load-format", "dummy", "--kv-cache-tokens", "256", "--seed", "3", "--temperature", "2"]
     job = subprocess.run([sys.executable, tmp_path / "job.py"], capture_output=True, check=True)
-    command = subprocess.run(
-        [*OCTAVO, "generate", model, "hello", "--max-tokens", "16", *flags], capture_output=True
-    )
+    command = subprocess.run([*OCTAVO, "generate", model, "hello", "--max-tokens", "16", *flags], capture_output=True)
     assert len(job.stdout) > 1 and job.stdout == command.stdout
     assert not psutil.pid_exists(int(job.stderr.split()[-1]))
 

@@ -20,16 +20,7 @@ def test_no_request_gets_a_5xx(tiny, tmp_path):
             schema.get("properties", {}).pop("model", None)
         (tmp_path / "openapi.json").write_text(json.dumps(document))
         command = [Path(sys.executable).with_name("schemathesis"), "run", "openapi.json", "--url", server.url]
-        command += [
-            "--checks",
-            "not_a_server_error",
-            "--phases",
-            "fuzzing",
-            "--seed",
-            "1",
-            "--max-examples",
-            EXAMPLES,
-        ]
+        command += ["--checks", "not_a_server_error", "--phases", "fuzzing", "--seed", "1", "--max-examples", EXAMPLES]
         command += ["--include-method", "POST", "--suppress-health-check", "all", "--request-timeout", "120"]
         result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
         assert result.returncode == 0, result.stdout + result.stderr

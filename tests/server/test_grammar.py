@@ -22,9 +22,7 @@ def matcher(grammars, stop_ids=(300, 301), **constraint):
 
 
 def allowed(masks):
-    return [
-        np.flatnonzero(row).tolist() for row in np.unpackbits(masks.view(np.uint8), axis=1, bitorder="little")
-    ]
+    return [np.flatnonzero(row).tolist() for row in np.unpackbits(masks.view(np.uint8), axis=1, bitorder="little")]
 
 
 def test_drafts_leave_the_state_as_it_was(grammars):

@@ -43,23 +43,16 @@ def test_the_sdk_accumulates_a_stream(client):
         model="m", messages=HELLO, n=2, logprobs=True, extra_body=script("hi")
     ) as stream:
         final = stream.get_final_completion()
-    assert [(choice.message.content, len(choice.logprobs.content)) for choice in final.choices] == [
-        ("hi", 3)
-    ] * 2
+    assert [(choice.message.content, len(choice.logprobs.content)) for choice in final.choices] == [("hi", 3)] * 2
 
 
 def test_nulls_mean_defaults_and_unknown_fields_are_ignored(server):
     names = "max_tokens n stop seed logprobs top_logprobs temperature logit_bias stream stream_options tools "
-    names += (
-        "tool_choice response_format suffix best_of echo cache_salt priority max_completion_tokens min_tokens"
-    )
+    names += "tool_choice response_format suffix best_of echo cache_salt priority max_completion_tokens min_tokens"
     nulls = dict.fromkeys(names.split()) | {"novel": {"deep": 1}, "user": "u"}
     assert server.fetch(COMPLETIONS, nulls | {"prompt": "ab"}).json["choices"][0]["text"] == "ab" * 8
     messages = [
-        {
-            "role": "developer",
-            "content": [{"type": "text", "text": "a", "novel": 1}, {"type": "text", "text": "b"}],
-        },
+        {"role": "developer", "content": [{"type": "text", "text": "a", "novel": 1}, {"type": "text", "text": "b"}]},
         {"role": "assistant", "content": None, "tool_calls": None, "name": "n"},
     ]
     reply = server.fetch(CHAT, nulls | {"messages": messages, "tools": [], "max_completion_tokens": 21})
@@ -103,10 +96,7 @@ BAD_FIELDS = [
     ({"guided_regex": "a" * 300_000}, "262144"),
 ]
 BAD_COMPLETIONS = [
-    *(
-        ({"prompt": prompt}, "prompt")
-        for prompt in ("", [], [[]], [320], [-1], [1.5], [True], [1, "a"], 7, None)
-    ),
+    *(({"prompt": prompt}, "prompt") for prompt in ("", [], [[]], [320], [-1], [1.5], [True], [1, "a"], 7, None)),
     ({"prompt": [[1]] * 1025}, "prompt"),
     ({"prompt": ["a"] * 9, "n": 128}, "1024"),
     ({"prompt": "a" * 2000, "n": 128, "echo": True, "logprobs": 20}, "repeat prompt tokens"),
@@ -153,16 +143,19 @@ def test_bad_bodies(server, body):
         assert (reply.status, reply.json["error"]["type"]) == (400, "invalid_request_error")
 
 
+def test_brackets_are_limited_only_outside_strings(server):
+    assert (
+        "objects and arrays" in server.fetch(COMPLETIONS, {"prompt": "a", "x": [[]] * 140_000}).json["error"]["message"]
+    )
+    assert server.fetch(COMPLETIONS, {"prompt": "a", "x": '"[\\' * 140_000}).status == 200
+
+
 def test_a_body_saved_with_a_bom(server):
     assert server.fetch(COMPLETIONS, b'\xef\xbb\xbf{"prompt": "a"}\r\n').status == 200
 
 
 def test_an_offer_of_http2_keeps_its_body(keyless):
-    headers = {
-        "Connection": "Upgrade, HTTP2-Settings",
-        "Upgrade": "h2c",
-        "HTTP2-Settings": "AAEAAEAAAAIAAAAB",
-    }
+    headers = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": "AAEAAEAAAAIAAAAB"}
     assert keyless.fetch(COMPLETIONS, {"prompt": "a"}, headers).status == 200
 
 
@@ -185,26 +178,20 @@ def test_the_edge_of_the_context(client):
     assert chat(4095).usage.completion_tokens == 1
     too_long = [lambda: chat(4096), lambda: chat(4097)]
     for request in [*too_long, lambda: client.completions.create(model="m", prompt="x", max_tokens=4096)]:
-        with pytest.raises(
-            openai.BadRequestError, match="This model's maximum context length is 4096"
-        ) as error:
+        with pytest.raises(openai.BadRequestError, match="This model's maximum context length is 4096") as error:
             request()
         assert error.value.code == "context_length_exceeded"
 
 
 def test_large_prompts(server):
-    assert (
-        server.fetch(COMPLETIONS, {"prompt": "word " * 3_000_000}).json["error"]["code"]
-        == "context_length_exceeded"
-    )
+    assert server.fetch(COMPLETIONS, {"prompt": "word " * 3_000_000}).json["error"]["code"] == "context_length_exceeded"
+    assert "prompt is longer" in server.fetch(COMPLETIONS, {"prompt": "word " * 100_000}).json["error"]["message"]
     assert server.fetch(COMPLETIONS, b" " * (17 << 20)).status == 413
     assert server.fetch(COMPLETIONS, b" " * (17 << 20), method="POST", headers={}).status == 401
 
     # Tokenizing is the slow part, and the loop goes on answering meanwhile.
     replies = []
-    slow = threading.Thread(
-        target=lambda: replies.append(server.fetch("/tokenize", {"prompt": "é " * 300_000}))
-    )
+    slow = threading.Thread(target=lambda: replies.append(server.fetch("/tokenize", {"prompt": "é " * 300_000})))
     slow.start()
     answered = 0
     while slow.is_alive():
@@ -216,14 +203,10 @@ def test_large_prompts(server):
 def test_every_route_needs_a_key_but_two(server):
     paths = server.fetch("/openapi.json").json["paths"]
     routes = [(method.upper(), path.replace("{name}", "m")) for path in paths for method in paths[path]]
-    routes += [
-        ("GET", path) for path in ("/openapi.json", "/health/", "//health", "/health/../stats", "/absent")
-    ]
+    routes += [("GET", path) for path in ("/openapi.json", "/health/", "//health", "/health/../stats", "/absent")]
     assert len(routes) >= 16
     hosts = [{}, {"host": "a/health?"}, {"host": "localhost/health#"}]
-    keys = [
-        {"authorization": key} for key in ("Bearer", "Bearer key-on", "Basic key-one", "key-one", "Bearer é")
-    ]
+    keys = [{"authorization": key} for key in ("Bearer", "Bearer key-on", "Basic key-one", "key-one", "Bearer é")]
     for method, path in routes:
         for headers in hosts + keys:
             reply = server.fetch(path, headers=headers, method=method)
@@ -234,9 +217,7 @@ def test_every_route_needs_a_key_but_two(server):
 
 def test_request_ids(server):
     def ids(given):
-        reply = server.fetch(
-            COMPLETIONS, {"prompt": "a"}, {"authorization": "Bearer key-one", "x-request-id": given}
-        )
+        reply = server.fetch(COMPLETIONS, {"prompt": "a"}, {"authorization": "Bearer key-one", "x-request-id": given})
         return reply.headers["x-request-id"], reply.json["id"]
 
     assert ids("trace-1") == ("trace-1", "cmpl-trace-1")
@@ -248,9 +229,7 @@ def test_request_ids(server):
 @pytest.mark.parametrize("pause", [0.01, 1000], ids=["running", "queued"])
 def test_a_hang_up_aborts(server, stream, pause):
     until(lambda: server.stats()["running"] == 0)
-    body = {"prompt": "a", "n": 2, "max_tokens": 4000, "stream": stream} | script(
-        "x", then="repeat", pause=pause
-    )
+    body = {"prompt": "a", "n": 2, "max_tokens": 4000, "stream": stream} | script("x", then="repeat", pause=pause)
     connection = server.send(COMPLETIONS, body)
     until(lambda: server.stats()["running"] == 2)
     connection.close()
@@ -294,7 +273,7 @@ def test_metrics(server):
 
     until(lambda: server.stats()["running"] == 0)
     before = read()
-    server.fetch(COMPLETIONS, {"prompt": "abc", "n": 2, "max_tokens": 5})
+    server.fetch(COMPLETIONS, {"prompt": "abc", "n": 2, "max_tokens": 5, "logprobs": 0})
     after = read()
     gains = {
         "prompt_tokens_total": 3,
@@ -355,6 +334,4 @@ def test_a_keyless_server_refuses_other_sites(keyless, server):
 
     preflight = {"origin": "https://friend.test", "access-control-request-method": "POST"}
     assert keyless.fetch(CHAT, headers=preflight, method="OPTIONS").status == 200
-    assert (
-        server.fetch(CHAT, headers=preflight, method="OPTIONS").headers["access-control-allow-origin"] is None
-    )
+    assert server.fetch(CHAT, headers=preflight, method="OPTIONS").headers["access-control-allow-origin"] is None

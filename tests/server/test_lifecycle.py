@@ -22,9 +22,7 @@ def accepts(port):
 def test_sigterm_drains_and_exits_zero(start):
     with start("--drain-timeout", 4) as server:
         body = {"prompt": "a", "stream": True} | script("x", then="repeat", pause=0.1)
-        short, endless = (
-            server.send(COMPLETIONS, body | {"max_tokens": n}).getresponse() for n in (10, 4000)
-        )
+        short, endless = (server.send(COMPLETIONS, body | {"max_tokens": n}).getresponse() for n in (10, 4000))
         server.engine.terminate()  # as a service manager does
         server.process.terminate()
         until(lambda: not accepts(server.port))
@@ -39,9 +37,7 @@ def test_a_dead_or_stalled_engine_fails_everything(start, then, said):
     with start("--stall-timeout", 1.5) as server:
         waiting = server.send(COMPLETIONS, {"prompt": "a"} | script("x", pause=1000))
         until(lambda: server.stats()["running"])
-        stream = server.fetch(
-            COMPLETIONS, {"prompt": "a", "stream": True} | script("ab", then=then, pause=0.2)
-        )
+        stream = server.fetch(COMPLETIONS, {"prompt": "a", "stream": True} | script("ab", then=then, pause=0.2))
         assert said in stream.events[-1]["error"]["message"]
         response = waiting.getresponse()
         assert (response.status, json.load(response)["error"]["type"]) == (503, "server_error")
@@ -89,8 +85,6 @@ def test_no_auth_opens_the_server_to_any_name(start):
 def test_a_taken_port_is_one_message(bare):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
-        result = subprocess.run(
-            [*SCRIPTED, "serve", bare, "--port", str(port)], capture_output=True, text=True
-        )
+        result = subprocess.run([*SCRIPTED, "serve", bare, "--port", str(port)], capture_output=True, text=True)
     assert result.returncode == 1
     assert result.stderr == f"octavo: Cannot listen on 127.0.0.1, port {port}: Address already in use.\n"

@@ -114,10 +114,7 @@ def complete(server, requests):
 def test_two_torchrun_nodes_match_transformers_and_drain(model):
     meeting_port, port = free_port(), free_port()
     arguments = (model, *TWO_RANKS, "--kv-cache-tokens", 192, "--host-cache-gb", 0.01, "--port", port)
-    with (
-        torchrun_node(0, meeting_port, *arguments) as server,
-        torchrun_node(1, meeting_port, *arguments) as other,
-    ):
+    with torchrun_node(0, meeting_port, *arguments) as server, torchrun_node(1, meeting_port, *arguments) as other:
         until(lambda: "Serving on" in server.log or server.process.poll() is not None, 300)
         assert "Serving on" in server.log, server.log + other.log
         server.port = port

@@ -78,12 +78,7 @@ def test_flags_beat_variables_which_beat_the_file(load, monkeypatch):
     monkeypatch.setenv("OCTAVO_NO_AUTH", "1")
     monkeypatch.setenv("OCTAVO_SERVICE_HOST", "set by Kubernetes")
     settings = load(CLEAN + "port: 1", port="3", host=None)
-    assert (settings.port, settings.max_model_len, settings.auth, settings.api_key) == (
-        3,
-        20,
-        False,
-        ["0123", "two"],
-    )
+    assert (settings.port, settings.max_model_len, settings.auth, settings.api_key) == (3, 20, False, ["0123", "two"])
 
 
 def test_a_kubernetes_service_link_is_named(load, monkeypatch):
@@ -107,9 +102,7 @@ def test_flags_reach_the_settings(monkeypatch):
         seen.append(settings)
 
     monkeypatch.setattr("octavo.server.serve.serve", serve)
-    arguments = (
-        "serve m --api-key a --api-key b --no-auth --no-prefix-caching --enforce-eager --layer-budgets 64,96"
-    )
+    arguments = "serve m --api-key a --api-key b --no-auth --no-prefix-caching --enforce-eager --layer-budgets 64,96"
     cli._application(arguments.split())(arguments.split(), standalone_mode=False)
     expected = {"auth": False, "prefix_caching": False, "enforce_eager": True, "layer_budgets": [64, 96]}
     assert seen == [ServerSettings(model="m", api_key=["a", "b"], **expected)]

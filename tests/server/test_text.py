@@ -35,16 +35,9 @@ def test_a_character_of_several_tokens_waits_until_it_is_whole(client):
     assert whole.logprobs.top_logprobs[0] == {r"bytes:\xf0": -0.5, r"bytes:\xf1": -9999, "a": -97}
 
     chunks = client.chat.completions.create(
-        model="m",
-        messages=HELLO,
-        logprobs=True,
-        top_logprobs=1,
-        stream=True,
-        extra_body=script("😀", pause=0.01),
+        model="m", messages=HELLO, logprobs=True, top_logprobs=1, stream=True, extra_body=script("😀", pause=0.01)
     )
-    entries = [
-        entry for chunk in chunks if chunk.choices[0].logprobs for entry in chunk.choices[0].logprobs.content
-    ]
+    entries = [entry for chunk in chunks if chunk.choices[0].logprobs for entry in chunk.choices[0].logprobs.content]
     assert bytes(entry.bytes[0] for entry in entries[:4]).decode() == "😀"
     assert [len(entry.top_logprobs) for entry in entries] == [1] * 5
 
@@ -97,21 +90,9 @@ def test_the_scanner_agrees_with_searching_every_prefix(markers, text):
 
 
 def test_echo_scores_the_prompt_for_every_choice(client):
-    request = {
-        "model": "m",
-        "prompt": ["ab", [99]],
-        "echo": True,
-        "logprobs": 0,
-        "n": 2,
-        "extra_body": script("x"),
-    }
+    request = {"model": "m", "prompt": ["ab", [99]], "echo": True, "logprobs": 0, "n": 2, "extra_body": script("x")}
     reply = client.completions.create(**request, max_tokens=1)
-    assert [(choice.index, choice.text) for choice in reply.choices] == [
-        (0, "abx"),
-        (1, "abx"),
-        (2, "cx"),
-        (3, "cx"),
-    ]
+    assert [(choice.index, choice.text) for choice in reply.choices] == [(0, "abx"), (1, "abx"), (2, "cx"), (3, "cx")]
     assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (3, 4)
     for choice in reply.choices[:2]:
         assert choice.logprobs.token_logprobs == [None, -98, -120]
@@ -135,11 +116,7 @@ def test_the_synthetic_tokenizer_reads_back_what_it_wrote(server):
     ids = [97, 319, 49, 256, 91]
     text = server.fetch("/detokenize", {"tokens": ids}).json["prompt"]
     assert text == "a[319]1[256]["
-    assert server.fetch("/tokenize", {"prompt": text}).json == {
-        "count": 5,
-        "max_model_len": 4096,
-        "tokens": ids,
-    }
+    assert server.fetch("/tokenize", {"prompt": text}).json == {"count": 5, "max_model_len": 4096, "tokens": ids}
     assert bytes(server.fetch("/tokenize", {"messages": HELLO}).json["tokens"]) == b"user:hello\nassistant:"
 
 

@@ -137,19 +137,13 @@ def replay(made, arguments='{"city": "Oslo"}'):
 
 
 @pytest.mark.parametrize(
-    ("template", "name"),
-    [(PLAIN, "hermes"), (MISTRAL, "mistral"), (LLAMA, "llama3_json"), (R1, "deepseek_v3")],
+    ("template", "name"), [(PLAIN, "hermes"), (MISTRAL, "mistral"), (LLAMA, "llama3_json"), (R1, "deepseek_v3")]
 )
 def test_tools_and_replayed_calls_reach_the_prompt(tmp_path, template, name):
     made = prompter(tmp_path, template)
     assert made.template.format_name == name
     text = replay(made)
-    assert [text.count(part) for part in ("Forecasts.", '{"city": "Oslo"}', "rain 0", "rain 1")] == [
-        1,
-        2,
-        1,
-        1,
-    ]
+    assert [text.count(part) for part in ("Forecasts.", '{"city": "Oslo"}', "rain 0", "rain 1")] == [1, 2, 1, 1]
     assert replay(made, '{"city": "Os').count("Os") == 2
     assert "Forecasts." not in made.render(Conversation(messages=QUESTION, tools=TOOLS, tool_choice="none"))
     if name == "mistral":
@@ -204,9 +198,7 @@ def test_only_a_strict_tool_needs_every_keyword_enforced(tmp_path):
     text = FORMATS["hermes"].write([("f", '{"a": [1]}')])
     assert accepts(made, tmp_path, text, tools=[{"function": function}], tool_choice="required")
     with pytest.raises(RequestError, match="uniqueItems"):
-        accepts(
-            made, tmp_path, text, tools=[{"function": function | {"strict": True}}], tool_choice="required"
-        )
+        accepts(made, tmp_path, text, tools=[{"function": function | {"strict": True}}], tool_choice="required")
 
 
 @pytest.mark.parametrize("markers", [[], ["</think>"]])
@@ -240,3 +232,9 @@ def test_streamed_calls_equal_unstreamed_ones(tmp_path):
         assert json.loads(whole.message.tool_calls[0].function.arguments)["city"].startswith("Zürich")
         unasked = chat.create(**request, tools=TOOLS, tool_choice="none").choices[0]
         assert (unasked.message.tool_calls, unasked.finish_reason) == (None, "stop")
+
+
+@pytest.mark.parametrize("key", ["reasoning_content", "reasoning"])
+def test_replayed_reasoning_reaches_the_template(tmp_path, key):
+    made = prompter(tmp_path, "{{ messages[-1].reasoning_content }}")
+    assert made.render(Conversation(messages=[*QUESTION, {"role": "assistant", key: "why"}])) == "why"

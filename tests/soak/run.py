@@ -18,6 +18,7 @@ from pathlib import Path
 import psutil
 import torch
 import transformers
+from tokenizers.pre_tokenizers import ByteLevel
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
@@ -25,26 +26,11 @@ from octavo.configs.vocabulary import SYNTHETIC_TEMPLATE, synthetic_tokenizer
 from support.serving import Server, until
 from support.tiny import tiny_checkpoint
 
-KINDS = {
-    "greedy": 25,
-    "long": 10,
-    "sampled": 15,
-    "chat": 15,
-    "constrained": 5,
-    "stop": 5,
-    "hang-up": 15,
-    "bad": 10,
-}
-BAD = [
-    {"n": 0},
-    {"prompt": [999]},
-    {"max_tokens": 10**6},
-    {"guided_regex": "("},
-    {"temperature": float("nan")},
-]
+KINDS = {"greedy": 25, "long": 10, "sampled": 15, "chat": 15, "constrained": 5, "stop": 5, "hang-up": 15, "bad": 10}
+BAD = [{"n": 0}, {"prompt": [999]}, {"max_tokens": 10**6}, {"guided_regex": "("}, {"temperature": float("nan")}]
 PATTERN = "[a-f]{8,24}"
 TOLERANCE = 0.002
-GROWTH_MIB = 24
+GROWTH_MIB = 8
 
 
 def letters(rng, count):
@@ -62,27 +48,17 @@ def send(server, number):
     body |= {"stream": rng.random() < 0.5, "priority": rng.choice([0, 0, 0, -1])}
     headers = {"authorization": f"Bearer key-{number % 2}"}
     if kind == "hang-up":
-        with contextlib.closing(
-            server.send(path, body | {"max_tokens": 500, "ignore_eos": True}, headers)
-        ) as held:
+        with contextlib.closing(server.send(path, body | {"max_tokens": 500, "ignore_eos": True}, headers)) as held:
             held.getresponse().read(rng.randrange(3000)) if body["stream"] else time.sleep(rng.random())
         return kind, []
     if kind == "bad":
-        assert (
-            server.fetch(path, rng.choice([*(body | fields for fields in BAD), b"{"]), headers).status == 400
-        )
+        assert server.fetch(path, rng.choice([*(body | fields for fields in BAD), b"{"]), headers).status == 400
         return kind, []
     if kind == "chat":
         path, prompt = "/v1/chat/completions", f"user:{text}\nassistant:"
         body["messages"] = [{"role": "user", "content": text}]
     body |= {
-        "sampled": {
-            "temperature": 1,
-            "top_p": 0.9,
-            "n": rng.choice([1, 3]),
-            "logprobs": 1,
-            "presence_penalty": 0.5,
-        },
+        "sampled": {"temperature": 1, "top_p": 0.9, "n": rng.choice([1, 3]), "logprobs": 1, "presence_penalty": 0.5},
         "constrained": {"guided_regex": PATTERN, "max_tokens": 30, "logprobs": 0},
         "long": {"max_tokens": 500, "ignore_eos": True},
         "stop": {"stop": list("abcdefgh")},
@@ -90,9 +66,7 @@ def send(server, number):
 
     reply = server.fetch(path, body, headers)
     assert reply.status == 200, reply.body
-    pieces = [
-        choice for event in (reply.events if body["stream"] else [reply.json]) for choice in event["choices"]
-    ]
+    pieces = [choice for event in (reply.events if body["stream"] else [reply.json]) for choice in event["choices"]]
     answers = []
     for index in range(body.get("n", 1)):
         own = [piece for piece in pieces if piece["index"] == index]
@@ -100,9 +74,7 @@ def send(server, number):
         tokens = [token for piece in own for token in piece.get("token_ids", ())]
         assert tokens and (own[-1]["finish_reason"] == "stop" or len(tokens) == body["max_tokens"])
         assert kind != "constrained" or re.fullmatch(PATTERN, "".join(piece["text"] for piece in own))
-        scores = (
-            [x for piece in own for x in piece["logprobs"]["token_logprobs"]] if "logprobs" in body else None
-        )
+        scores = [x for piece in own for x in piece["logprobs"]["token_logprobs"]] if "logprobs" in body else None
         answers.append((list(prompt.encode()), tokens, scores))
     return kind, answers
 
@@ -125,18 +97,12 @@ def main():
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         tiny_checkpoint(Path(folder), vocab_size=256, max_position_embeddings=1024)
-        synthetic_tokenizer(256).save(f"{folder}/tokenizer.json")
+        tokenizer = synthetic_tokenizer(256)
+        # It caches 10,000 words. Were each prompt one word, filling that cache would look like a leak.
+        tokenizer.pre_tokenizer = ByteLevel(add_prefix_space=False)
+        tokenizer.save(f"{folder}/tokenizer.json")
         Path(folder, "chat_template.jinja").write_text(SYNTHETIC_TEMPLATE)
-        flags = (
-            "--kv-cache-tokens",
-            4096,
-            "--host-cache-gb",
-            0.02,
-            "--max-num-seqs",
-            64,
-            "--api-key",
-            "key-0,key-1",
-        )
+        flags = ("--kv-cache-tokens", 4096, "--host-cache-gb", 0.02, "--max-num-seqs", 64, "--api-key", "key-0,key-1")
         with Server(folder, *flags, key="key-0") as server, ThreadPoolExecutor(options.concurrency) as pool:
             processes = {"front": psutil.Process(server.process.pid), "engine": server.engine}
             kinds, answers, memory = Counter(), [], {name: [] for name in processes}
@@ -159,11 +125,7 @@ def main():
 
     shown = "generated_tokens", "preemptions", "device_hit_tokens", "host_hit_tokens"
     report = {"requests": kinds, "seconds": seconds, **{key: stats[key] for key in shown}}
-    print(
-        json.dumps(
-            report | {"answers_checked": len(answers), "worst_logprob_error": error, "rss_mib": memory}
-        )
-    )
+    print(json.dumps(report | {"answers_checked": len(answers), "worst_logprob_error": error, "rss_mib": memory}))
     assert error < TOLERANCE, "an answer is not the model's"
     assert stats["preemptions"] and stats["host_hit_tokens"], "the pool was not small enough"
     assert all(sizes[-1] - sizes[1] <= GROWTH_MIB for sizes in memory.values()), "memory grew"

@@ -158,8 +158,7 @@ def chromium(**options):
     flags = "gpu", "quic", "background-networking", "component-update", "sync"
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(
-            executable_path=shutil.which("chromium"),
-            args=["--no-first-run", *(f"--disable-{flag}" for flag in flags)],
+            executable_path=shutil.which("chromium"), args=["--no-first-run", *(f"--disable-{flag}" for flag in flags)]
         )
         yield browser.new_page(**options)
         browser.close()
