@@ -15,7 +15,7 @@ from .panels import PANEL, TILE_ROWS, interleave, multiply, transpose
 from .plan import PIECE_FIELDS
 from .vectors import LANES, LOG2_E, copy, device_function, load, store
 
-# Keys at a time. Few rows wait for memory, and are quickest while their panels stay in the L1 cache.
+# Keys at a time. Few rows wait for memory, and small blocks keep their prefetches evenly spaced.
 SMALL_BLOCK, LARGE_BLOCK = 32, 128
 PREFETCH_KEYS = 64
 LOWEST = -1e30  # stands for -inf where two may be subtracted

@@ -26,7 +26,7 @@ from .vectors import FEATURES, I32, I64, call, device_function, primitive
 # Words of the shared memory, each on cache lines of its own. Thread t's count of tasks left is word LEFT + t * LINE.
 LINE = 16
 LAUNCH, UNFINISHED, ENDED, LEFT = range(0, 4 * LINE, LINE)
-SCRATCH_WORDS = 8 << 20  # of address space for each thread; only what a kernel touches becomes memory
+SCRATCH_WORDS = 2 << 20  # for each thread. The sampler needs the most: 12 bytes for each token of the vocabulary.
 SPINS_BEFORE_YIELD = 1024
 END = bytes(8)
 
@@ -132,6 +132,8 @@ class Team:
     """Launches kernels for one dtype, from one Python thread at a time."""
 
     def __init__(self, dtype: torch.dtype) -> None:
+        if dtype == torch.float16 and {"+sse2", "-f16c"} <= FEATURES:
+            raise OctavoError("This CPU cannot convert float16. Use --dtype bfloat16 or float32.")
         self._dtype, self._threads, self._parallel = dtype, allowed_threads(), _openmp().GOMP_parallel
         torch.set_num_threads(self._threads)
         self._work = compile_function(_work, types.CPointer(types.int64)).address

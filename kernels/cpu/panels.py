@@ -15,7 +15,7 @@ from .vectors import FLOATS, I32, I64, LANES, WORDS, primitive, read, write
 
 PANEL = 2 * LANES
 PANEL_ROW_BYTES = 4 * PANEL
-TILE_ROWS = 8 if "+avx512f" in vec.FEATURES else 3  # as many as have their sums in registers
+TILE_ROWS = 8 if "+avx512f" in vec.FEATURES else 2  # as many as have their sums in registers
 
 
 def _at(builder: Any, pointer: Any, row: int, stride: Any, column: int = 0) -> Any:
