@@ -1,6 +1,7 @@
 """What only the CPU backend has: portable code, a cache of compiled kernels, recordings and threads."""
 
 import os
+import random
 import shutil
 import subprocess
 import sys
@@ -8,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from backends.harness import GQA, Pool, Rig
+from backends.harness import GQA, Pool, Rig, shape_of
 from octavo.kernels.backend import Matrix
 from octavo.kernels.cpu import launch, replay
 
@@ -106,3 +107,16 @@ def test_compiled_kernels_are_cached_until_any_source_changes(tmp_path):
     assert run() == ["2.0", "1"]
     vectors.write_text(vectors.read_text().replace("F32(-0.0)", "F32(192.0)"))  # where `total` starts from
     assert run() == ["1.0", "0"]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_steps_are_cut_into_the_right_pieces(cpu, seed):
+    pick = random.Random(seed).choice
+    retention = pick([{}, {}, {"recent": 530}, {"sink": 33, "recent": 70}])
+    shape = shape_of(pick([1, 6, 50, 130]), 1, pick([10, 32]), **retention)
+    shared = 0 if retention else pick([32, 544])
+    pool = Pool(cpu, shape, [1400] * 3, shared=[([0, 2], shared)])
+    pool.write({0: shared + pick([1, 500]), 1: pick([1, 511, 1000])})
+    for _ in range(3):
+        counts = {0: pick([1, 8]), 2: pick([1, 5]), 1: pick([1, 9, 33, 90])}
+        pool.step(counts, groups=[([0, 1], shared)] if shared else ())
