@@ -34,9 +34,7 @@ def free_port() -> str:
 
 def call(url: str, body: object = None) -> Any:
     data = None if body is None else json.dumps(body).encode()
-    with urllib.request.urlopen(
-        urllib.request.Request(url, data, {"Content-Type": "application/json"})
-    ) as reply:
+    with urllib.request.urlopen(urllib.request.Request(url, data, {"Content-Type": "application/json"})) as reply:
         return json.load(reply) if reply.headers.get_content_type() == "application/json" else None
 
 
@@ -48,9 +46,7 @@ def serving(*command: str) -> Iterator[str]:
     variables = {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // 2))} | dict(os.environ)
     with (
         tempfile.TemporaryFile("w+") as log,
-        subprocess.Popen(
-            [*command, "--host", HOST, "--port", port], stdout=log, stderr=log, env=variables
-        ) as process,
+        subprocess.Popen([*command, "--host", HOST, "--port", port], stdout=log, stderr=log, env=variables) as process,
     ):
         try:
             while process.poll() is None:
@@ -87,9 +83,7 @@ def hit_rate(url: str, turns: list[list[dict[str, Any]]]) -> float:
     return cached / sum(usage["prompt_tokens"] for usage in usages)
 
 
-def measure(
-    program: str, policy: str, replicas: list[str], path: str, turns: list[list[dict[str, Any]]]
-) -> str:
+def measure(program: str, policy: str, replicas: list[str], path: str, turns: list[list[dict[str, Any]]]) -> str:
     def served() -> list[int]:
         return [call(f"{url}/stats")["prompt_tokens"] for url in replicas]
 
@@ -115,10 +109,7 @@ def main(program: str, model: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> No
         for path, form in (("/v1/completions", as_ids), ("/v1/chat/completions", as_chat)):
             turns = [[fields | form(prompt, first) for prompt in turn] for turn in prompts]
             for policy in ("cache_aware", "round_robin"):
-                print(
-                    f"{path:20}  {policy}  {measure(program, policy, [first, second], path, turns)}",
-                    flush=True,
-                )
+                print(f"{path:20}  {policy}  {measure(program, policy, [first, second], path, turns)}", flush=True)
 
 
 if __name__ == "__main__":

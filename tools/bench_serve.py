@@ -23,6 +23,7 @@ from .corpus import BUILT_IN, Reader, read_text
 from .output import progress_bar, table
 from .workloads import COPY_CUE, Corpus, Prompt, Workload, build_turns
 
+SETTLE_SECONDS = 1.2  # a server's threads may spin after its last request, on the cores that the next one needs
 WARM_UP = Workload(requests=2, concurrency=2, input_tokens=48, output_tokens=8)
 TOKENIZE_CHARACTERS = 4000
 CORPUS_CHARACTERS = 1 << 20
@@ -102,6 +103,8 @@ async def _race(benchmark: Benchmark) -> list[dict[str, Any]]:
                 this_run = secrets.randbits(64)
                 for server in servers:
                     progress.update(task, description=f"{name} on {server.name}")
+                    if len(servers) > 1:
+                        await asyncio.sleep(SETTLE_SECONDS)
                     first, *later = await _load(
                         server, workload, benchmark.seed, this_run, lambda: progress.advance(task)
                     )
