@@ -43,7 +43,7 @@ def load_settings(schema: type[Settings], flags: Mapping[str, Any], config: str 
             if given.key not in names:
                 nearest = difflib.get_close_matches(given.key, names, n=1, cutoff=0)[0]
                 raise OctavoError(f"{given.origin} is not a setting. The nearest is {_dashed(nearest)}.")
-            if (earlier := seen.setdefault(names[given.key], given)).value != given.value:
+            if (earlier := seen.setdefault(names[given.key], given))[:2] != (given.key, given.value):
                 raise OctavoError(f"{earlier.origin} and {given.origin} give one setting two values.")
         chosen |= {name: given for name, given in seen.items() if given.value is not None}
     chosen = {name: given for name, given in chosen.items() if name in schema.model_fields}
@@ -91,8 +91,12 @@ def _read_config(name: str) -> Iterator[Given]:
     if not path.is_file() and name in presets:
         path = presets[name]
     try:
+        for token in yaml.scan(content := path.read_bytes()):  # YAML would read the key !abc as no key at all
+            if isinstance(token, yaml.TagToken | yaml.AnchorToken | yaml.AliasToken):
+                line = token.start_mark.line + 1
+                raise OctavoError(f"Line {line} of {name} has a value that starts with !, & or *. Put it in quotes.")
         # Scalars stay text until the schema types them: YAML would read the key 0123 as the number 83.
-        loader = yaml.BaseLoader(path.read_bytes())
+        loader = yaml.BaseLoader(content)
         root = loader.get_single_node()
         if root is None:
             return

@@ -60,6 +60,8 @@ def test_a_file_reads_the_same_however_it_is_saved(load, content):
         (CLEAN + "no-auth: perhaps", "true or false"),
         ("model: a\napi_key: [SECRET", "Line 2 .* not valid YAML"),
         ("model: a\napi_key: SECRET SECRET", "'api_key' on line 2"),
+        *((f"model: a\napi_key: {sign}SECRET", "Line 2 .* quote") for sign in "!&*"),
+        (CLEAN + "no_speculation: false", "line 3 .* line 5 .* two values"),
         ("- a", "key: value"),
         (b"model: \xe9", "UTF-8"),
         ("", "Name a model"),
