@@ -1,9 +1,12 @@
 """Writes output constraints as llguidance's Lark grammars. The engine compiles them."""
 
+import contextlib
 import functools
 import json
 from collections.abc import Mapping
 from typing import Any
+
+from pydantic_core import from_json
 
 from ..configs.errors import RequestError
 from .params import StructuredOutputs
@@ -32,10 +35,11 @@ def constraint_rule(constraint: StructuredOutputs | None) -> str | None:
         return None
     rules = []
     if (schema := constraint.json_schema) is not None:
-        try:
-            rules.append(json_rule(json.loads(schema) if isinstance(schema, str) else schema))
-        except (json.JSONDecodeError, TypeError, RecursionError):
-            raise RequestError("The JSON schema is not a JSON object.", "structured_outputs") from None
+        with contextlib.suppress(ValueError):
+            schema = from_json(schema) if isinstance(schema, str) else schema
+        if not isinstance(schema, dict):
+            raise RequestError("The JSON schema is not a JSON object.", "structured_outputs")
+        rules.append(json_rule(schema))
     if constraint.json_object:
         rules.append(json_rule({"type": "object"}))
     if constraint.regex is not None:

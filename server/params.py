@@ -52,7 +52,7 @@ class SamplingParams(BaseModel):
     logit_bias: Annotated[dict[int, Annotated[float, Field(ge=-100, le=100)]], Field(fail_fast=True)] = {}
     seed: int | None = Field(default=None, ge=-(1 << 63), lt=1 << 63)
     stop: Stops = []
-    stop_token_ids: TokenIds = []
+    stop_token_ids: TokenIds = Field(default=[], max_length=1024)
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True

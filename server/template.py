@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
+from pydantic_core import from_json
 
 from ..configs.errors import OctavoError, RequestError
 from .tokenizer import Tokenizer
@@ -141,8 +142,8 @@ def _read(file: str) -> str:
 def _parse_arguments(messages: list[Message]) -> list[Message]:
     for message in messages:
         for call in message.get("tool_calls", ()):
-            with contextlib.suppress(ValueError, RecursionError):  # arguments that were cut off stay text
-                call["function"]["arguments"] = json.loads(call["function"]["arguments"] or "{}")
+            with contextlib.suppress(ValueError):  # arguments that were cut off, even inside a character, stay text
+                call["function"]["arguments"] = from_json(call["function"]["arguments"] or "{}")
     return messages
 
 

@@ -87,11 +87,13 @@ BAD_FIELDS = [
     ({"stop_token_ids": [320]}, "stop_token_ids"),
     ({"stop": ["a"] * 257}, "stop"),
     ({"stop": 5}, "stop"),
+    ({"stop_token_ids": [1] * 1025}, "stop_token_ids"),
     ({"best_of": 2}, "best_of"),
     ({"use_beam_search": True}, "use_beam_search"),
     ({"response_format": {"type": "json_schema"}}, "json_schema"),
     ({"structured_outputs": {"regex": "a", "choice": ["a"]}}, "only one"),
     ({"structured_outputs": {"json": "[1"}}, "JSON"),
+    ({"guided_json": '{"maximum": ' + "1" * 5000 + "}"}, "JSON"),
     ({"guided_regex": "a", "ignore_eos": True}, "ignore_eos"),
     ({"guided_regex": "a" * 300_000}, "262144"),
 ]

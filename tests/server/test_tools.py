@@ -145,6 +145,7 @@ def test_tools_and_replayed_calls_reach_the_prompt(tmp_path, template, name):
     text = replay(made)
     assert [text.count(part) for part in ("Forecasts.", '{"city": "Oslo"}', "rain 0", "rain 1")] == [1, 2, 1, 1]
     assert replay(made, '{"city": "Os').count("Os") == 2
+    assert made.tokenizer.encode(replay(made, r'{"city": "\ud83d"}'))  # half of a surrogate pair
     assert "Forecasts." not in made.render(Conversation(messages=QUESTION, tools=TOOLS, tool_choice="none"))
     if name == "mistral":
         ids = [part[:9] for part in text.split("[TOOL_CALLS]")[1:]]
