@@ -20,7 +20,7 @@ from ..configs.loading import load_settings
 from ..configs.settings import EngineSettings
 from ..engine.process import EngineProcess
 from .dispatcher import Dispatcher
-from .generation import Delta, Generation, Scored, ServerError, scored
+from .generation import Delta, Generation, Scored, scored
 from .params import SamplingParams, request_error
 from .prompts import Job, Prompter
 from .protocol import Conversation
@@ -145,7 +145,7 @@ class LLM:
         job = prompt.job
         try:
             outputs = list(map(self._output, await generation.read()))
-        except ServerError as error:
+        except OctavoError as error:
             if self._dispatcher.failure:
                 raise
             return RequestOutput(job.text, job.ids, [], error=str(error))

@@ -20,12 +20,17 @@ def serve(settings: ServerSettings) -> None:
         follow(settings)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # until the server runs, there is nothing to drain
     with _listen(settings.host, settings.port) as listener, contextlib.closing(EngineProcess(settings)) as engine:
-        # Older transformers import torch for a tokenizer if they can find it, and remark on it if not.
-        sys.modules.setdefault("torch", None)  # pyright: ignore[reportArgumentType]
-        os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
+        hide_torch()
         from .lifecycle import run
 
         run(settings, listener, engine)
+
+
+def hide_torch() -> None:
+    """Older transformers import torch for a tokenizer if they can find it, and remark on it if not.
+    Not for `LLM`, whose caller may want torch."""
+    sys.modules.setdefault("torch", None)  # pyright: ignore[reportArgumentType]
+    os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -18,6 +18,7 @@ from ..configs.errors import OctavoError
 from ..configs.settings import EngineSettings
 from ..engine.process import EngineProcess
 from .params import SamplingParams, request_error
+from .serve import hide_torch
 
 MaxTokens = Annotated[int | None, Option(min=1, help="The most tokens to generate.")]
 Temperature = Annotated[float | None, Option(min=0, max=2, help="0 is greedy. By default, the model's.")]
@@ -42,6 +43,7 @@ def generate(
     except UnicodeError:
         raise OctavoError("The prompt is not valid UTF-8.") from None
     with contextlib.closing(EngineProcess(settings)) as engine:
+        hide_torch()
         # Imported only now, while the engine loads.
         from .dispatcher import Dispatcher
         from .prompts import Prompter

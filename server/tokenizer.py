@@ -9,7 +9,7 @@ from tokenizers import decoders
 from transformers import PreTrainedTokenizerFast
 
 from ..configs.checkpoint import Checkpoint
-from ..configs.errors import OctavoError
+from ..configs.errors import OctavoError, RequestError
 from ..configs.vocabulary import BYTE_OF, SYNTHETIC_TEMPLATE, synthetic_tokenizer
 
 CHARACTERS_A_TOKEN = 6  # more than most text takes
@@ -44,8 +44,10 @@ class Tokenizer:
         self.label = functools.cache(self._label)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        # Of the encoders, only the batch ones drop the GIL.
-        ids = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        try:  # of the encoders, only the batch ones drop the GIL
+            ids = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        except TypeError:
+            raise RequestError("The prompt is not valid Unicode: it has half of a surrogate pair.") from None
         if add_special_tokens and self._bos is not None:
             if ids[:2] == [self._bos] * 2 and not text.startswith(str(self.pretrained.bos_token) * 2):
                 del ids[0]

@@ -158,15 +158,19 @@ def test_a_script_with_no_main_guard_and_octavo_generate_agree(tiny, tmp_path):
     model = tiny("llama")
     (tmp_path / "job.py").write_text(
         "import sys, psutil\n"
+        "from transformers import PreTrainedTokenizerFast\n"
+        "had_torch = 'torch' in sys.modules\n"  # older transformers import it
         "from octavo import LLM, SamplingParams\n"
         f"llm = LLM({model!r}, load_format='dummy', kv_cache_tokens=256)\n"
         "print(llm.generate('hello', SamplingParams(seed=3, temperature=2))[0].outputs[0].text)\n"
-        "assert 'torch' not in sys.modules\n"
+        "assert ('torch' in sys.modules) == had_torch\n"
         "print(psutil.Process().children()[0].pid, file=sys.stderr)\n"
     )
     flags = ["--load-format", "dummy", "--kv-cache-tokens", "256", "--seed", "3", "--temperature", "2"]
     job = subprocess.run([sys.executable, tmp_path / "job.py"], capture_output=True, check=True)
-    command = subprocess.run([*OCTAVO, "generate", model, "hello", "--max-tokens", "16", *flags], capture_output=True)
+    generate = [sys.executable, "-X", "importtime", *OCTAVO[1:], "generate", model, "hello", "--max-tokens", "16"]
+    command = subprocess.run([*generate, *flags], capture_output=True)
+    assert b" torch._C" not in command.stderr
     assert len(job.stdout) > 1 and job.stdout == command.stdout
     assert not psutil.pid_exists(int(job.stderr.split()[-1]))
 
@@ -191,6 +195,10 @@ def test_llm(tiny, tmp_path):
         assert llm.generate([]) == []
         with pytest.raises(OctavoError, match="outside the vocabulary"):
             llm.generate([[5], [250]])
+        with pytest.raises(OctavoError, match="not valid Unicode"):
+            llm.generate("cut \ud83d")
+        bad, good = llm.generate(["a", "b"], [SamplingParams(structured_outputs={"regex": regex}) for regex in "(x"])
+        assert "invalid regex" in bad.error and not bad.outputs and good.outputs[0].text == "x"
     assert ended(engine)
     with pytest.raises(OctavoError, match="closed"):
         llm.generate("a")

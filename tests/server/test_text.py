@@ -9,6 +9,7 @@ from octavo.configs.checkpoint import Checkpoint
 from octavo.server.markers import MarkerScanner
 from octavo.server.tokenizer import Tokenizer
 from support.serving import SCRIPTED, Server, script, sentencepiece_checkpoint
+from tokenizers import processors
 
 HELLO = [{"role": "user", "content": "hello"}]
 
@@ -164,15 +165,16 @@ def test_rows_without_a_token_and_special_tokens_add_no_text(pieces):
 
 def test_end_tokens_and_bos_come_from_every_file(tmp_path):
     tokenizer = sentencepiece_checkpoint(tmp_path, None)
-    tokenizer.post_processor = None
+    tokenizer.post_processor = processors.ByteLevel()  # DeepSeek's, which adds no BOS
     tokenizer.save(str(tmp_path / "tokenizer.json"))
     (tmp_path / "config.json").write_text('{"eos_token_id": 7}')
     (tmp_path / "generation_config.json").write_text('{"eos_token_id": [8, 9]}')
-    config = {"bos_token": "<s>", "eos_token": "</s>", "add_bos_token": True}
+    config = {"bos_token": {"__type": "AddedToken", "content": "<s>"}, "eos_token": "</s>", "add_bos_token": True}
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
     loaded = Tokenizer(Checkpoint.find(str(tmp_path)))
     assert loaded.eos_ids == {2, 7, 8, 9}
     assert loaded.encode("one") == [1, tokenizer.token_to_id("▁one")]
+    assert [loaded.encode("<s>one").count(1), loaded.encode("one", False).count(1)] == [1, 0]
 
 
 def test_the_real_tokenizer_agrees_with_transformers(smol):
