@@ -54,7 +54,10 @@ class Ranks:
             raise OctavoError(f"--tensor-parallel-size needs {local_size} GPUs on this machine, which has {gpus}.")
         if not under_torchrun:
             os.environ.update(LOOPBACK)
-            torch.set_num_threads(max(1, torch.get_num_threads() // size))
+            if not on_gpu:
+                from ..kernels.cpu.launch import allowed_threads  # loads Numba
+
+                torch.set_num_threads(max(1, allowed_threads() // size))
             if meeting_fd is None:
                 meeting_fd = self._start_others(settings)
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from pickle import UnpicklingError
 from types import FunctionType
 from typing import Annotated, Any, NamedTuple, get_args
 
@@ -102,7 +103,7 @@ def compile_function(function: Any, *arguments: Any) -> Any:
     variant = FunctionType(function.__code__, function.__globals__)
     variant.__qualname__ = f"{function.__name__}_{getattr(arguments[0], 'name', '')}_{_fingerprint()}"
     options = {"error_model": "numpy", "_nrt": False}
-    with suppress(RuntimeError, OSError):  # nowhere to write
+    with suppress(RuntimeError, OSError, EOFError, UnpicklingError):  # nowhere to write, or a file was cut off
         return numba.cfunc(types.void(*arguments), cache=True, **options)(variant)
     return numba.cfunc(types.void(*arguments), **options)(variant)
 

@@ -7,6 +7,7 @@ threads themselves, as a barrier would: on a busy machine, some have no core.
 
 import ctypes
 import mmap
+import platform
 import struct
 from collections.abc import Callable
 from contextlib import suppress
@@ -111,12 +112,18 @@ def _openmp() -> Any:
 
 def allowed_threads(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
     """torch's thread count, cut to the container's quota: threads beyond it get the whole process throttled."""
+    threads = min(torch.get_num_threads(), _usable_cores())
     for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
         with suppress(OSError, ValueError):  # no such file, or "max"
             quota, period = map(int, " ".join((cgroups / name).read_text() for name in files).split())
             if quota > 0:
-                return min(torch.get_num_threads(), max(1, quota // period))
-    return torch.get_num_threads()
+                return min(threads, max(1, quota // period))
+    return threads
+
+
+def _usable_cores() -> int:
+    """Without MKL, as on Arm, torch's own count ignores the cores that the process is confined to."""
+    return _openmp().omp_get_num_procs()
 
 
 def reserve(size: int, huge: bool = False) -> torch.Tensor:
@@ -132,7 +139,7 @@ class Team:
     """Launches kernels for one dtype, from one Python thread at a time."""
 
     def __init__(self, dtype: torch.dtype) -> None:
-        if dtype == torch.float16 and {"+sse2", "-f16c"} <= FEATURES:
+        if dtype == torch.float16 and platform.machine() == "x86_64" and "+f16c" not in FEATURES:
             raise OctavoError("This CPU cannot convert float16. Use --dtype bfloat16 or float32.")
         self._dtype, self._threads, self._parallel = dtype, allowed_threads(), _openmp().GOMP_parallel
         torch.set_num_threads(self._threads)

@@ -8,16 +8,16 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba import types
-from numba.core import cgutils, config
+from numba.core import cgutils, codegen, config
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin, models, register_jitable, register_model
 
 LANES = 16
 LOG2_E = math.log2(math.e)
 _CHOSEN = vars(config)["CPU_FEATURES"]  # by NUMBA_CPU_NAME or NUMBA_CPU_FEATURES
-FEATURES = set((binding.get_host_cpu_features().flatten() if _CHOSEN is None else _CHOSEN).split(","))
+FEATURES = set((codegen.get_host_cpu_features() if _CHOSEN is None else _CHOSEN).split(","))
 HAS_BF16_DOT = "+avx512bf16" in FEATURES
 
 # Numba has no narrow floats, so an integer of the same size stands for each.

@@ -82,7 +82,9 @@ class Launches:
         tile = AttentionTile(**self._entry(name))
         if self._is_fp32:
             return tile._replace(queries=16, keys=16, warps=8, stages=1)
-        return tile._replace(queries=max(16, tile.queries // scale), keys=max(16, tile.keys // scale))
+        tile = tile._replace(queries=max(16, tile.queries // scale), keys=max(16, tile.keys // scale))
+        # With a head size over 128, a third stage of keys does not fit in shared memory.
+        return tile._replace(stages=min(tile.stages, 2)) if scale > 1 and tile.keys >= 64 else tile
 
     def _entry(self, name: str) -> dict[str, int]:
         return self.entries.get(name) or self.entries[name.rpartition("_")[0]]

@@ -48,7 +48,9 @@ def test_a_replay_repeats_kernels_and_torch_operations_on_new_values(cpu):
 
 
 @pytest.mark.parametrize("threads", [1, 3, 7])
-def test_any_number_of_threads_gives_the_same_bits(cpu, threads):
+def test_any_number_of_threads_gives_the_same_bits(cpu, threads, monkeypatch):
+    monkeypatch.setattr(launch, "_usable_cores", lambda: 64)
+
     def attend(count):
         before = torch.get_num_threads()
         torch.manual_seed(0)
@@ -74,7 +76,8 @@ def test_any_number_of_threads_gives_the_same_bits(cpu, threads):
     ],
 )
 def test_threads_keep_to_the_containers_quota(tmp_path, monkeypatch, files, expected):
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 16)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 64)
+    monkeypatch.setattr(launch, "_usable_cores", lambda: 16)
     (tmp_path / "cpu").mkdir()
     for name, text in files.items():
         (tmp_path / name).write_text(text)

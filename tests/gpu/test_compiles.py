@@ -39,6 +39,13 @@ def test_latent_attention_and_experts_compile():
     assert {"_dense_kernel", "_matmul_kernel", "_sort_kernel"} <= {kernel["name"] for kernel in report["kernels"]}
 
 
+def test_a_head_size_of_256_fits_shared_memory(tmp_path):
+    config = json.loads(Path(__file__).with_name("configs").joinpath("Llama-3.2-1B", "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"head_dim": 256}))
+    (report,) = walk(f"{tmp_path}:auto:90")
+    assert "_paged_kernel" in {kernel["name"] for kernel in report["kernels"]}
+
+
 def test_fp8_is_refused_by_a_gpu_that_lacks_it():
     cache, weights = walk("Llama-3.1-8B:fp8:80", "DeepSeek-V3:auto:80")
     assert "--kv-cache-dtype fp8" in cache["refused"] and "FP8 weights" in weights["refused"]

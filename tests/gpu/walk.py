@@ -105,7 +105,7 @@ def serve_varied_requests(engine):
 
 def walk(model, cache_format, capability, ranks=1, whole=False):
     """Unless `whole`, the model keeps one layer of each kind."""
-    config = json.loads((CONFIGS / model / "config.json").read_text())
+    config = json.loads((CONFIGS / model / "config.json").read_text())  # an absolute path replaces CONFIGS
     if not whole:
         config |= {"num_hidden_layers": 2, "first_k_dense_replace": 1}
     with tempfile.TemporaryDirectory() as folder, absent_gpu(capability) as launches:
