@@ -5,6 +5,7 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat
 
 CacheFormat = Literal["auto", "int8", "fp8", "int4"]
+MOST_SEQS = 4096
 
 
 class EngineSettings(BaseModel):
@@ -27,7 +28,7 @@ class EngineSettings(BaseModel):
     max_model_len: int | None = Field(
         default=None, ge=2, description="Tokens in a prompt and its output. Fitted to the model and the pool."
     )
-    max_num_seqs: int | None = Field(default=None, ge=1, le=4096, description="Sequences that run at once.")
+    max_num_seqs: int | None = Field(default=None, ge=1, le=MOST_SEQS, description="Sequences that run at once.")
     max_num_batched_tokens: int | None = Field(default=None, ge=1, le=1 << 17, description="Tokens in a step.")
     gpu_memory_utilization: float = Field(
         default=0.92, gt=0, le=1, description="The share of the GPU's memory that Octavo may fill."

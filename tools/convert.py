@@ -86,7 +86,9 @@ def _check_goal(before: list[int], conversion: Conversion) -> list[int] | None:
         raise OctavoError("Give either --save or --kv-heads.")
     if conversion.save is not None:
         if not 0 < conversion.save <= (most := 1 - len(before) / sum(before)):
-            raise OctavoError(f"--save must be over 0 and at most {most:.4f}, which leaves one KV head a layer.")
+            raise OctavoError(
+                f"--save must be over 0 and at most {int(most * 1e4) / 1e4}, which leaves one KV head a layer."
+            )
         return None
     counts = list(conversion.kv_heads) * (len(before) if len(conversion.kv_heads) == 1 else 1)
     if len(counts) != len(before):

@@ -13,7 +13,7 @@ from ..configs import budget, tensors
 from ..configs.architecture import Architecture
 from ..configs.budget import GIB
 from ..configs.errors import OctavoError
-from ..configs.settings import CacheFormat, EngineSettings
+from ..configs.settings import MOST_SEQS, CacheFormat, EngineSettings
 from ..configs.tensors import Shard, check_rank_count, rank_counts, tensor_specs
 from .output import size_text, table
 from .subject import Subject
@@ -79,7 +79,7 @@ class Planner:
 
     def fit(self, cache_format: str, ranks: int) -> dict[str, Any] | None:
         """Sizes are of one GPU. None if the model or the GPU cannot use the format."""
-        subject = self.subject.using(kv_cache_dtype=cache_format)
+        subject = self._serving(cache_format)
         settings, model = subject.settings, subject.model
         if cache_format == "fp8" and not self.gpu.fp8:
             return None
@@ -107,6 +107,14 @@ class Planner:
             "requests": pages // layout.peak_pages(self.context, 1) if admits_one else 0,
             "decode_tokens_per_s": self.batch * self.gpu.gb_per_s * 1e9 / step_bytes,
         }
+
+    def _serving(self, cache_format: str) -> Subject:
+        """With limits that let the batch run at once, since they take memory too."""
+        subject = self.subject.using(kv_cache_dtype=cache_format)
+        limits, rows = budget.batch_limits(subject.settings, int(self.gpu.gib * GIB)), min(self.batch, MOST_SEQS)
+        if rows > limits.tokens:
+            subject = subject.using(max_num_batched_tokens=rows)
+        return subject.using(max_num_seqs=rows) if rows > limits.rows else subject
 
     def _working_bytes(self, limits: budget.BatchLimits, ranks: int) -> int:
         """An estimate of what the server measures at start: a full step's activations and logits, and slack."""
@@ -164,11 +172,7 @@ class Planner:
         return next((fit for fit in fits if fit and fit["requests"] >= self.batch), None)
 
     def command(self, fit: dict[str, Any]) -> str:
-        subject = self.subject.using(
-            kv_cache_dtype=fit["format"], tensor_parallel_size=fit["gpus"], max_model_len=self.context
-        )
-        if self.batch > budget.batch_limits(subject.settings, int(self.gpu.gib * GIB)).rows:
-            subject = subject.using(max_num_seqs=self.batch)
+        subject = self._serving(fit["format"]).using(tensor_parallel_size=fit["gpus"], max_model_len=self.context)
         flags = subject.settings.model_dump(exclude_defaults=True)
         words = ["octavo", "serve", flags.pop("model")]
         for name, value in flags.items():

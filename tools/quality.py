@@ -17,7 +17,7 @@ from ..configs.errors import OctavoError
 from ..configs.sampling import WHOLE_VOCABULARY, Sampling
 from ..configs.settings import EngineSettings
 from ..engine.messages import Outputs, Request
-from .corpus import Reader
+from .corpus import HELD_OUT, Reader
 from .output import progress_bar, size_text, table
 from .subject import Subject
 
@@ -76,6 +76,8 @@ def run(
     ):
         raise OctavoError(f"{reference} has another vocabulary, so its predictions cannot be compared.")
     passages = reader.passages(length, count)
+    if reference and count <= HELD_OUT and len(reader.passages(length, 3)) == 3:
+        passages = reader.split(length, 2 * HELD_OUT)[0][:count]  # `convert` may have been fitted to the others
     [report] = compare(baseline, [settings], reader, passages, plant_facts(reader, context, fact_count))
     return report
 

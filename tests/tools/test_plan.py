@@ -115,3 +115,8 @@ def test_the_decision_tree(priority, context, pick):
 def test_impossible_plans_name_the_cause(model, asked, cause):
     with pytest.raises(OctavoError, match=cause):
         planned(model, **asked)
+
+
+def test_the_limits_that_a_large_batch_needs_are_counted():
+    load = {"context": 256, "batch": 4096, "kv_cache_dtype": "int4"}
+    assert planned("Llama-3.1-8B", **load) == planned("Llama-3.1-8B", **load, max_num_seqs=4096)
