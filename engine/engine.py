@@ -36,7 +36,7 @@ class Engine:
         model = read_architecture(checkpoint.read_json("config.json"))
         if settings.tensor_parallel_size > 1:
             check_rank_count(model, settings.tensor_parallel_size)
-            self.worker = worker = Leader(settings)
+            self.worker = worker = Leader(settings, checkpoint)
         else:
             self.worker = worker = Worker(settings, device or open_device(settings.device), checkpoint=checkpoint)
         self.info, self.depth = worker.info, worker.device.depth

@@ -199,11 +199,11 @@ def _on_every_rank(method: Callable[..., Any]) -> Callable[..., Any]:
 class Leader(Worker):
     """Rank 0's worker."""
 
-    def __init__(self, settings: EngineSettings) -> None:
+    def __init__(self, settings: EngineSettings, checkpoint: Checkpoint) -> None:
         self.ranks = ranks = Ranks(settings)
         try:
             with ranks.collectives():
-                super().__init__(settings, ranks.device, ranks.shard, ranks.least)
+                super().__init__(settings, ranks.device, ranks.shard, ranks.least, checkpoint)
         except BaseException:
             ranks.give_up()
             raise
