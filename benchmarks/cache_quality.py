@@ -10,11 +10,11 @@ import math
 import sys
 from pathlib import Path
 
+from octavo.configs.blueprint import Blueprint
 from octavo.configs.settings import EngineSettings
 from octavo.tools import quality
 from octavo.tools.charts import COLORS, Canvas
 from octavo.tools.corpus import Reader
-from octavo.tools.subject import Subject
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LENGTH, PASSAGES, FACTS = 1024, 8, 5
@@ -32,7 +32,7 @@ def main(hybrid: str, analysis: str, chart: str) -> None:
         "fitted budgets + int8": {"layer_budgets": budgets["fitted"], "kv_cache_dtype": "int8"},
         "hybrid heads": {"model": hybrid},
     }
-    exact = Subject.find(EngineSettings(model=MODEL, dtype="float32"))
+    exact = Blueprint.find(EngineSettings(model=MODEL, dtype="float32"))
     candidates = [exact.using(**changes).settings for changes in options.values()]
     reader = Reader(exact.checkpoint)
     passages = reader.passages(LENGTH, PASSAGES)  # which `analyze` and `convert` never fit to
@@ -42,7 +42,7 @@ def main(hybrid: str, analysis: str, chart: str) -> None:
     before, points = reports[0]["reference"], {}
     print(f"| exact | 100% | 0 | 0 | 100% | {before['perplexity']:.2f} | {sum(before['retrieved'])} of {FACTS} |")
     for name, settings, report in zip(options, candidates, reports, strict=True):
-        share = Subject.find(settings).request_bytes(LENGTH, 2) / exact.request_bytes(LENGTH, 2)
+        share = Blueprint.find(settings).request_bytes(LENGTH, 2) / exact.request_bytes(LENGTH, 2)
         points[name] = share, report["kl"]
         print(
             f"| {name} | {share:.0%} | {report['kl']:.2g} | {max(report['kl_by_passage']):.2g} "

@@ -25,6 +25,11 @@ class Retention(NamedTuple):
     def is_full(self) -> bool:
         return self.recent == UNBOUNDED
 
+    @property
+    def kind(self) -> str:
+        """Attention is planned apart for each kind, as only full attention shares prefixes."""
+        return "full" if self.is_full else "windowed"
+
     def dropped_pages(self, position: int) -> range:
         """The pages that no query at or after `position` reads."""
         first = pages_for(self.sink)

@@ -15,7 +15,7 @@ class Sampling:
 
     max_tokens: int  # may be 0, to score a prompt
     temperature: float = 0.0
-    top_k: int = 0  # 0 keeps every token
+    top_k: int = 0  # 0 and -1 keep every token
     top_p: float = 1.0
     min_p: float = 0.0
     seed: int = 0  # signed 64-bit

@@ -1,15 +1,18 @@
 """Everything that only CUDA has, and its CPU twin. The rest of the engine is the same code on both."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..configs.budget import free_ram
+from ..configs.blueprint import Blueprint
 from ..configs.errors import OctavoError
+from ..configs.machine import free_ram
+
+DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
 
 class Mark(Protocol):
@@ -39,6 +42,7 @@ class Device:
 
     has_graphs = False
     depth = 1  # steps that may be pending at once
+    better_dtypes: Mapping[torch.dtype, torch.dtype] = {torch.float16: torch.float32}  # CPUs have no fp16 dot product
 
     def __init__(self, torch_device: str = "cpu") -> None:
         self.torch_device = torch.device(torch_device)
@@ -56,9 +60,9 @@ class Device:
         work()
         return 0
 
-    def best_dtype(self, stored: torch.dtype) -> torch.dtype:
-        # CPUs have no fp16 dot product.
-        return torch.float32 if stored == torch.float16 else stored
+    def pick_dtype(self, blueprint: Blueprint) -> torch.dtype:
+        stored = DTYPES.get(blueprint.model.dtype, torch.float32)
+        return DTYPES.get(blueprint.settings.dtype) or self.better_dtypes.get(stored, stored)
 
     def allocate(self, nbytes: int) -> Tensor:
         if self.torch_device.type != "cpu":
@@ -95,6 +99,7 @@ class Device:
 class CudaDevice(Device):
     has_graphs = True
     depth = 2
+    better_dtypes: Mapping[torch.dtype, torch.dtype] = {torch.float32: torch.bfloat16}
 
     def __init__(self, index: int = 0) -> None:
         if index >= (found := torch.cuda.device_count()):
@@ -118,9 +123,6 @@ class CudaDevice(Device):
         work()
         torch.cuda.synchronize()
         return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
-
-    def best_dtype(self, stored: torch.dtype) -> torch.dtype:
-        return torch.bfloat16 if stored == torch.float32 else stored
 
     def allocate_host(self, nbytes: int) -> Tensor:
         with torch.cuda.device(self.torch_device):  # called from a thread of its own

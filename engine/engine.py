@@ -8,11 +8,9 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 import numpy as np
 import torch
 
-from ..configs.checkpoint import Checkpoint
+from ..configs.blueprint import Blueprint
 from ..configs.errors import RequestError
-from ..configs.families import read_architecture
 from ..configs.settings import EngineSettings
-from ..configs.tensors import check_rank_count
 from ..scheduler.scheduler import Scheduler, SchedulerLimits
 from ..scheduler.sequence import Sequence
 from .device import Device, open_device
@@ -32,13 +30,11 @@ class Engine:
 
     @torch.inference_mode()
     def __init__(self, settings: EngineSettings, device: Device | None = None) -> None:
-        checkpoint = Checkpoint.find(settings.model, settings.revision)
-        model = read_architecture(checkpoint.read_json("config.json"))
+        blueprint = Blueprint.find(settings)
         if settings.tensor_parallel_size > 1:
-            check_rank_count(model, settings.tensor_parallel_size)
-            self.worker = worker = Leader(settings, checkpoint)
+            self.worker = worker = Leader(blueprint)
         else:
-            self.worker = worker = Worker(settings, device or open_device(settings.device), checkpoint=checkpoint)
+            self.worker = worker = Worker(blueprint, device or open_device(settings.device))
         self.info, self.depth = worker.info, worker.device.depth
         shares_reads = settings.prefix_attention and any(lane.is_full for lane in worker.layout.lanes)
         self.scheduler = Scheduler(
@@ -53,8 +49,8 @@ class Engine:
                 seals_pages=worker.layout.tails is not None,
             )
         )
-        self._sampler = Sampler(self.info.max_num_seqs, model.vocab_size)
-        self._grammars = Grammars(checkpoint, model.vocab_size)
+        self._sampler = Sampler(self.info.max_num_seqs, self.info.vocab_size)
+        self._grammars = Grammars(blueprint.checkpoint, self.info.vocab_size)
         self._compiling: dict[int, tuple[Request, Future[Matcher]]] = {}
         self._pending: deque[Pending] = deque()
         self._digested_at = 0.0

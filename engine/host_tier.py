@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ..configs.budget import free_ram
+from ..configs.machine import free_ram
 from ..scheduler.step import Transfer
 from .device import Device, Mark
 

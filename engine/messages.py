@@ -51,7 +51,7 @@ class Stats:
     preemptions: int
     drafted_tokens: int
     accepted_tokens: int
-    computed_tokens: int = 0
+    computed_tokens: int
 
 
 @dataclass(slots=True)

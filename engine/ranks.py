@@ -18,11 +18,10 @@ from typing import Any, NoReturn, cast
 import torch
 import torch.distributed as dist
 
-from ..configs.checkpoint import Checkpoint
+from ..configs.blueprint import Blueprint
 from ..configs.errors import OctavoError
-from ..configs.families import read_architecture
 from ..configs.settings import EngineSettings
-from ..configs.tensors import Shard, check_rank_count
+from ..configs.tensors import Shard
 from .device import open_device
 from .worker import Worker
 
@@ -161,13 +160,11 @@ class Ranks:
 
 def follow(settings: EngineSettings, rank: int = 0, meeting_fd: int | None = None) -> NoReturn:
     """The life of every rank but the first. Under torchrun, the rank comes from the environment."""
-    # Rank 0 checks the same before the ranks meet, and would leave this one waiting.
-    checkpoint = Checkpoint.find(settings.model, settings.revision)
-    check_rank_count(read_architecture(checkpoint.read_json("config.json")), settings.tensor_parallel_size)
+    blueprint = Blueprint.find(settings)  # before the ranks meet: if rank 0 refuses it too, this one would wait
     ranks = Ranks(settings, rank, meeting_fd)
     try:
         with torch.inference_mode(), ranks.collectives():
-            worker = Worker(settings, ranks.device, ranks.shard, ranks.least, checkpoint)
+            worker = Worker(blueprint, ranks.device, ranks.shard, ranks.least)
             gc.freeze()  # a full collection in any rank would pause them all
             for number in (signal.SIGTERM, signal.SIGINT):
                 signal.signal(number, signal.SIG_IGN)  # rank 0 needs this one while its requests drain
@@ -199,11 +196,11 @@ def _on_every_rank(method: Callable[..., Any]) -> Callable[..., Any]:
 class Leader(Worker):
     """Rank 0's worker."""
 
-    def __init__(self, settings: EngineSettings, checkpoint: Checkpoint) -> None:
-        self.ranks = ranks = Ranks(settings)
+    def __init__(self, blueprint: Blueprint) -> None:
+        self.ranks = ranks = Ranks(blueprint.settings)
         try:
             with ranks.collectives():
-                super().__init__(settings, ranks.device, ranks.shard, ranks.least, checkpoint)
+                super().__init__(blueprint, ranks.device, ranks.shard, ranks.least)
         except BaseException:
             ranks.give_up()
             raise

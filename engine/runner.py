@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..configs.budget import BatchLimits
+from ..configs.budget import SHORT_ROW, BatchLimits
 from ..configs.layout import CacheLayout
 from ..configs.retention import pages_for
-from ..kernels.backend import SHORT_ROW, Batch, Bucket, Draws, Rows
+from ..kernels.backend import Batch, Bucket, Draws, Rows
 from ..models.attention import ExpandedRow
 from ..models.decoder import Decoder
 from ..scheduler.step import Score, Step

@@ -58,7 +58,7 @@ class Sampler:
     def admit(self, admissions: Sequence[tuple[int, int]]) -> None:
         for slot, request in admissions:
             sampling = self._settings[request]
-            greedy = sampling.temperature < GREEDY_BELOW or sampling.top_p < GREEDY_BELOW
+            greedy = min(sampling.temperature, sampling.top_p) < GREEDY_BELOW or sampling.top_k == 1
             self._requests[slot] = request
             self._slots[slot] = (
                 0 if greedy else sampling.temperature,

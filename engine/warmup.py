@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..configs.budget import BatchLimits
+from ..configs.budget import SHORT_ROW, BatchLimits
 from ..configs.retention import PAGE_TOKENS
 from ..configs.sampling import Sampling
-from ..kernels.backend import SHORT_ROW, Bucket
+from ..kernels.backend import Bucket
 from ..models.attention import EXPANDED_KEYS
 from ..scheduler.step import Score, Step
 from .messages import Request

@@ -9,14 +9,13 @@ from rich.console import Console
 from rich.progress import Progress
 
 from ..configs import budget
-from ..configs.architecture import Architecture
-from ..configs.budget import GIB, gib
-from ..configs.checkpoint import Checkpoint
+from ..configs.blueprint import Blueprint
+from ..configs.budget import GIB, MAX_DRAFT_ROWS, SHORT_ROW, size_text
 from ..configs.errors import OctavoError
-from ..configs.families import read_architecture
+from ..configs.machine import free_ram
 from ..configs.settings import EngineSettings
 from ..configs.tensors import WHOLE, Shard, weight_bytes
-from ..kernels.backend import SHORT_ROW, Bucket, load_backend
+from ..kernels.backend import Bucket, load_backend
 from ..models.decoder import Decoder
 from ..models.loader import Loader
 from ..models.sources import CheckpointSource, DummySource
@@ -30,44 +29,35 @@ from .warmup import WarmUp, buckets
 
 log = logging.getLogger("octavo")
 
-DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
-MAX_DRAFT_ROWS = 16
 GPU_SLACK_BYTES = GIB // 2  # for the graphs themselves, and for fragments that the allocator cannot use
 
 
 class Worker:
-    def __init__(
-        self,
-        settings: EngineSettings,
-        device: Device,
-        shard: Shard = WHOLE,
-        least: Least = list,
-        checkpoint: Checkpoint | None = None,
-    ) -> None:
+    """Its public methods are the calls that every rank makes together."""
+
+    def __init__(self, blueprint: Blueprint, device: Device, shard: Shard = WHOLE, least: Least = list) -> None:
+        settings, model, longest = blueprint.settings, blueprint.model, blueprint.max_length
         self.settings, self.device, self.shard = settings, device, shard
-        checkpoint = checkpoint or Checkpoint.find(settings.model, settings.revision)
-        model = read_architecture(checkpoint.read_json("config.json"))
         self._gpu_bytes, self._free_at_start = device.total_bytes(), device.free_bytes()
         on_gpu = self._gpu_bytes is not None
         backend, interpreted = _pick_backend(settings, on_gpu)
-        dtype = DTYPES.get(settings.dtype) or device.best_dtype(DTYPES.get(model.dtype, torch.float32))
-        self.layout = layout = budget.cache_layout(settings, model, dtype.itemsize, shard)
+        dtype = device.pick_dtype(blueprint)
+        self.layout = layout = blueprint.layout(dtype.itemsize, shard)
         self.limits = limits = budget.batch_limits(settings, self._gpu_bytes)
         self.max_draft_rows = min(MAX_DRAFT_ROWS, limits.rows) if settings.speculation else 0
-        longest = budget.context_limit(settings, model)
         weights = weight_bytes(model, dtype.itemsize, shard, keep_fp8=backend == "triton")
         if weights > (room := self._room(self._free_at_start)):
             raise OctavoError(
-                f"The model's weights need {gib(weights)}, and {device.name} has {gib(room)} to give. "
+                f"The model's weights need {size_text(weights)}, and {device.name} has {size_text(room)} to give. "
                 "Spread them with --tensor-parallel-size, or pick a smaller or FP8 checkpoint."
             )
-        self.runner = Runner(self._load(checkpoint, model, backend, dtype, longest), layout, device, limits, longest)
+        self.runner = Runner(self._load(blueprint, backend, dtype), layout, device, limits, longest)
         least([0])  # waits for the other ranks, without the time limit of the model's own collectives
 
         warm_up = WarmUp(self.runner, limits, longest)
         graphs = buckets(limits, self.max_draft_rows) if device.has_graphs and not settings.enforce_eager else []
         pages = self._pool_pages(warm_up, graphs, longest)
-        ram = budget.free_ram() - (0 if on_gpu else pages * layout.page_bytes * shard.ranks)
+        ram = free_ram() - (0 if on_gpu else pages * layout.page_bytes * shard.ranks)
         pages, host_bytes = least([pages, budget.host_tier_bytes(settings, layout, on_gpu, ram) // shard.ranks])
         max_length = budget.fit_context(settings, longest, layout, pages, limits.tokens)
         if max_length < longest and shard.rank == 0:
@@ -114,17 +104,15 @@ class Worker:
         self.host.close()
         self.runner.close()
 
-    def _load(
-        self, checkpoint: Checkpoint, model: Architecture, name: str, dtype: torch.dtype, longest: int
-    ) -> Decoder:
-        device = self.device.torch_device
+    def _load(self, blueprint: Blueprint, name: str, dtype: torch.dtype) -> Decoder:
+        device, model, checkpoint = self.device.torch_device, blueprint.model, blueprint.checkpoint
         backend = load_backend(name, device, dtype, self.layout)
         source = DummySource(model) if self.settings.load_format == "dummy" else CheckpointSource(checkpoint, model)
         console = Console(stderr=True)
         with Progress(console=console, transient=True, disable=self.shard.rank > 0 or not console.is_terminal) as bar:
             task = bar.add_task("Loading weights", total=len(source.specs))
             loader = Loader(source, backend, device, dtype, self.shard, lambda: bar.advance(task))
-            return Decoder(model, self.layout, loader, longest)
+            return Decoder(model, self.layout, loader, blueprint.max_length)
 
     def _pool_pages(self, warm_up: WarmUp, graphs: list[Bucket], longest: int) -> int:
         device, layout = self.device, self.layout

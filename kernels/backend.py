@@ -16,7 +16,6 @@ from ..configs.layout import CacheLayout, LayerSlice
 from ..configs.routing import Routing
 from ..configs.tensors import FP8_BLOCK
 
-SHORT_ROW = 8  # a decode row has at most this many tokens: the last one sampled, and drafts
 NO_TOKEN = -1
 
 # Made by a backend, and opaque to everyone else.

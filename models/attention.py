@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from ..configs.architecture import Architecture, Latent
+from ..configs.budget import SHORT_ROW
 from ..configs.layout import AttentionShape, CacheLayout
 from ..configs.retention import UNBOUNDED
-from ..kernels.backend import SHORT_ROW, Batch, Cache, Matrix, Rope
+from ..kernels.backend import Batch, Cache, Matrix, Rope
 from ..kernels.hadamard import hadamard
 from .loader import Loader
 

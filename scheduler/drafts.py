@@ -2,9 +2,9 @@
 
 from array import array
 
+from ..configs.budget import MAX_DRAFTS
 from .sequence import Sequence
 
-MAX_DRAFTS = 7
 LONGEST_ECHO = 12  # longer echoes are all equally trusted
 SEARCHED_GRAMS = (2, 3, 5)
 SEARCHED_TOKENS = 1 << 15

@@ -12,10 +12,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..configs.budget import SHORT_ROW
 from ..configs.retention import PAGE_TOKENS, Retention
 from ..configs.sampling import FinishReason
 from .cache import PageCache, Room
-from .drafts import MAX_DRAFTS, Drafter
+from .drafts import Drafter
 from .groups import Group, find_groups
 from .queue import WaitingQueue
 from .sequence import Sequence
@@ -236,7 +237,7 @@ class Scheduler:
             transfers=self.cache.offload.plan(promised),
         )
         self._admissions, self.cache.edits, self.cache.copies = [], [], []
-        step.groups = self._groups(sequences[: counts.searchsorted(MAX_DRAFTS + 1, "right")], step)
+        step.groups = self._groups(sequences[: counts.searchsorted(SHORT_ROW, "right")], step)
         self.computed_tokens += len(tokens)
         if rows:
             drafts = int(step.samples.sum()) - int(np.count_nonzero(step.samples))
@@ -271,7 +272,7 @@ class Scheduler:
         return sampled[: stood + 1]
 
     def _learn_costs(self, rows: list[Row], drafts: int, seconds: float) -> None:
-        if len(rows[-1][1]) > MAX_DRAFTS + 1:
+        if len(rows[-1][1]) > SHORT_ROW:
             tokens = sum(len(row[1]) for row in rows)
             self.cache.offload.token_seconds = min(self.cache.offload.token_seconds, seconds / tokens)
         else:

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import gc
 import logging
-import resource
 import secrets
 import signal
 import socket
@@ -17,6 +16,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 from ..configs.errors import OctavoError
+from ..configs.machine import raise_open_file_limit
 from ..configs.server import ServerSettings
 from ..engine.messages import EngineInfo
 from ..engine.process import EngineProcess
@@ -35,9 +35,7 @@ LAST_WORDS_SECONDS = 2  # for errors to reach clients before their connections c
 def run(settings: ServerSettings, listener: socket.socket, engine: EngineProcess) -> None:
     prompter = Prompter(settings, settings.chat_template, settings.tool_call_parser)
     dispatcher = Dispatcher(engine, prompter, settings.served_model_name or settings.model)
-    with contextlib.suppress(ValueError, OSError):  # each stream is a file, and 1,024 is a common limit
-        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    raise_open_file_limit()
     uvloop.run(Lifecycle(settings, listener, dispatcher).run())
 
 

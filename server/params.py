@@ -11,7 +11,6 @@ from ..configs.errors import OctavoError, RequestError
 from ..configs.sampling import Sampling
 
 MAX_LOGPROBS = 20
-GREEDY_BELOW = 1e-5  # dividing logits by less would overflow
 # These default to generation_config.json.
 MODEL_DEFAULTS = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
 
@@ -80,10 +79,6 @@ class SamplingParams(BaseModel):
         chosen = {
             name: default if (given := getattr(self, name)) is None else given for name, default in defaults.items()
         }
-        if chosen["temperature"] < GREEDY_BELOW or chosen["top_p"] == 0 or chosen["top_k"] == 1:
-            chosen |= {"temperature": 0.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0}
-        if not 0 < chosen["top_k"] < vocab_size:
-            chosen["top_k"] = 0
         return Sampling(
             max_tokens=max_tokens,
             seed=secrets.randbits(63) if self.seed is None else self.seed,

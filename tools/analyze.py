@@ -11,6 +11,7 @@ from rich.console import RenderableType
 from rich.text import Text
 from torch import Tensor
 
+from ..configs.blueprint import Blueprint
 from ..configs.errors import OctavoError
 from ..configs.retention import PAGE_TOKENS, Retention
 from ..configs.settings import EngineSettings
@@ -19,7 +20,6 @@ from .charts import heat_map
 from .corpus import Reader
 from .dense import DenseModel, Trace
 from .output import progress_bar, table
-from .subject import Subject
 
 # (upper bound in nats, colour, name)
 BANDS = ((3.5, "#8fd0a0", "concentrated"), (5.0, "#f3cf6b", "worth trying"), (math.inf, "#ee8f86", "leave alone"))
@@ -57,15 +57,15 @@ def allot(errors: np.ndarray, costs: np.ndarray, total: float) -> list[int]:
 
 
 def run(settings: EngineSettings, texts: Sequence[Path], length: int, count: int, keep: float) -> dict[str, Any]:
-    subject = Subject.find(settings)
-    subject.check_length("--length", length)
-    shapes, obstacle = subject.model.attention_shapes, merging.obstacle(subject.model)
+    blueprint = Blueprint.find(settings)
+    blueprint.check_length("--length", length)
+    shapes, obstacle = blueprint.model.attention_shapes, merging.obstacle(blueprint.model)
     windows = sorted({max(1, int(share * length) // PAGE_TOKENS) * PAGE_TOKENS for share in WINDOW_SHARES})
-    rules = list(zip(*(_rules(subject, [window]) for window in windows), strict=True))
-    if not (least := _share(subject, windows[:1], length)) <= keep:
+    rules = list(zip(*(_rules(blueprint, [window]) for window in windows), strict=True))
+    if not (least := _share(blueprint, windows[:1], length)) <= keep:
         raise OctavoError(f"--keep {keep:g} is too little: at --length {length} the smallest budgets keep {least:.2f}.")
-    _, passages = Reader(subject.checkpoint, texts).split(length, count)
-    model, layers, errors = DenseModel(subject, length), [], []
+    _, passages = Reader(blueprint.checkpoint, texts).split(length, count)
+    model, layers, errors = DenseModel(blueprint, length), [], []
     with progress_bar() as progress, torch.no_grad():
         traces = [model.trace(passage) for passage in progress.track(passages, description="Reading the text")]
         # Whatever is fitted on some passages is judged on the others.
@@ -91,18 +91,18 @@ def run(settings: EngineSettings, texts: Sequence[Path], length: int, count: int
         budgets = {}
         for name, descending in proposals.items():
             # Lanes do not pack perfectly, so the engine's own layout decides what fits.
-            tokens = next(each for each in descending if _share(subject, each, length) <= keep)
-            kl = model.damage(probes, retentions=_rules(subject, tokens))
-            budgets[name] = {"tokens": tokens, "cache_share": _share(subject, tokens, length), "kl": kl}
+            tokens = next(each for each in descending if _share(blueprint, each, length) <= keep)
+            kl = model.damage(probes, retentions=_rules(blueprint, tokens))
+            budgets[name] = {"tokens": tokens, "cache_share": _share(blueprint, tokens, length), "kl": kl}
     return {"model": settings.model, "length": length, "layers": layers, "no_merge": obstacle, "budgets": budgets}
 
 
-def _rules(subject: Subject, budgets: list[int]) -> list[Retention]:
-    return [layer.shape.retention for layer in subject.using(layer_budgets=budgets).layout(2).layers]
+def _rules(blueprint: Blueprint, budgets: list[int]) -> list[Retention]:
+    return [layer.shape.retention for layer in blueprint.using(layer_budgets=budgets).layout(2).layers]
 
 
-def _share(subject: Subject, budgets: list[int], length: int) -> float:
-    return subject.using(layer_budgets=budgets).request_bytes(length, 2) / subject.request_bytes(length, 2)
+def _share(blueprint: Blueprint, budgets: list[int], length: int) -> float:
+    return blueprint.using(layer_budgets=budgets).request_bytes(length, 2) / blueprint.request_bytes(length, 2)
 
 
 def _try_merge(model: DenseModel, index: int, fitting: Sequence[Trace], probes: Sequence[Trace]) -> dict[str, Any]:

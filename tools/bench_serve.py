@@ -3,7 +3,6 @@
 import asyncio
 import json
 import re
-import resource
 import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -17,6 +16,7 @@ from rich.table import Table
 
 from ..configs.checkpoint import Checkpoint
 from ..configs.errors import OctavoError
+from ..configs.machine import raise_open_file_limit
 from .charts import bar_chart
 from .client import Client, Exchange
 from .corpus import BUILT_IN, Reader, read_text
@@ -76,9 +76,7 @@ class Stream:
 
 
 def run(benchmark: Benchmark) -> dict[str, Any]:
-    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    if most_files > 0:  # each open request takes one, and the usual soft limit is 1,024
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    raise_open_file_limit()
     return {
         "workloads": {name: asdict(workload) for name, workload in benchmark.workloads.items()},
         "fields": benchmark.fields,

@@ -16,6 +16,7 @@ from rich.progress import Progress
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
+from ..configs.blueprint import Blueprint
 from ..configs.checkpoint import INDEX, SMALL_FILES, Checkpoint
 from ..configs.errors import OctavoError
 from ..configs.families import FORMAT_VERSION
@@ -25,7 +26,6 @@ from .corpus import Reader
 from .dense import DenseModel, Trace
 from .distilling import distill
 from .output import progress_bar
-from .subject import Subject
 
 PROBES = 2  # passages that rank the merges
 FITTING = 4  # passages for the closed-form fit
@@ -44,21 +44,21 @@ class Conversion:
 
 
 def run(settings: EngineSettings, conversion: Conversion) -> dict[str, Any]:
-    subject, out = Subject.find(settings), conversion.out
-    if obstacle := merging.obstacle(subject.model):
+    blueprint, out = Blueprint.find(settings), conversion.out
+    if obstacle := merging.obstacle(blueprint.model):
         raise OctavoError(f"The KV heads of {settings.model} cannot be merged: {obstacle}.")
-    subject.check_length("--length", conversion.length)
-    before = [shape.kv_heads for shape in subject.model.attention_shapes]
+    blueprint.check_length("--length", conversion.length)
+    before = [shape.kv_heads for shape in blueprint.model.attention_shapes]
     counts = _check_goal(before, conversion)
     _check_vacant(out)
-    reader = Reader(subject.checkpoint, conversion.texts)
+    reader = Reader(blueprint.checkpoint, conversion.texts)
     held_out, fitting = reader.split(conversion.length, max(PROBES + FITTING, conversion.layer_steps, conversion.steps))
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so as to clean up
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=f".{out.name}.partial-", dir=out.parent) as scratch:
-            counts, tensors = _fit(subject, conversion, counts, fitting)
-            write(subject.checkpoint, counts, tensors, staged := Path(scratch) / "checkpoint")
+            counts, tensors = _fit(blueprint, conversion, counts, fitting)
+            write(blueprint.checkpoint, counts, tensors, staged := Path(scratch) / "checkpoint")
             _check_vacant(out)
             staged.rename(out)
     except (OSError, SafetensorError) as error:
@@ -104,10 +104,10 @@ def _check_goal(before: list[int], conversion: Conversion) -> list[int] | None:
 
 
 def _fit(
-    subject: Subject, conversion: Conversion, counts: list[int] | None, passages: Sequence[list[int]]
+    blueprint: Blueprint, conversion: Conversion, counts: list[int] | None, passages: Sequence[list[int]]
 ) -> tuple[list[int], dict[str, torch.Tensor]]:
     """The KV heads of each layer, and the tensors that change."""
-    model = DenseModel(subject, conversion.length)
+    model = DenseModel(blueprint, conversion.length)
     with progress_bar() as progress, torch.no_grad():
         traces = [
             model.trace(each) for each in progress.track(passages[: FITTING + PROBES], description="Reading the text")

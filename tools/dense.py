@@ -9,14 +9,13 @@ import transformers
 from torch import Tensor, nn
 from torch.nn.functional import kl_div, scaled_dot_product_attention
 
-from ..configs.budget import gib
+from ..configs.blueprint import Blueprint
+from ..configs.budget import size_text
 from ..configs.errors import OctavoError
 from ..configs.retention import Retention
 from ..configs.tensors import weight_bytes
 from ..engine.device import open_device
-from ..engine.worker import DTYPES
 from ..models.sources import CheckpointSource
-from .subject import Subject
 
 BLOCK = 128  # queries whose scores, or positions whose logits, exist at once
 
@@ -73,18 +72,20 @@ class Trace:
 class DenseModel:
     """Runs passages of one length. Any layer's attention can be swapped, with no second copy of the rest."""
 
-    def __init__(self, subject: Subject, length: int) -> None:
-        settings, checkpoint, architecture = subject.settings, subject.checkpoint, subject.model
+    def __init__(self, blueprint: Blueprint, length: int) -> None:
+        settings, checkpoint, architecture = blueprint.settings, blueprint.checkpoint, blueprint.model
         if architecture.weight_format != "plain":
             raise OctavoError(f"{checkpoint.name} has FP8 weights. This tool needs the unquantized checkpoint.")
         if isinstance(checkpoint.read_json("config.json").get("num_key_value_heads"), list):
             raise OctavoError(f"{checkpoint.name} is a hybrid already. Name the checkpoint that it came from.")
         target = open_device(settings.device)
-        dtype = DTYPES.get(settings.dtype) or target.best_dtype(DTYPES.get(architecture.dtype, torch.float32))
+        dtype = target.pick_dtype(blueprint)
         if settings.dtype == "auto" and dtype == torch.float16:
             dtype = torch.bfloat16  # small gradients vanish in fp16
         if (needed := weight_bytes(architecture, dtype.itemsize)) > (free := target.free_bytes()):
-            raise OctavoError(f"The weights need {gib(needed)} on one device, and {target.name} has {gib(free)}.")
+            raise OctavoError(
+                f"The weights need {size_text(needed)} on one device, and {target.name} has {size_text(free)}."
+            )
         CheckpointSource(checkpoint, architecture)  # transformers would fill a missing tensor with noise
         device = target.torch_device
         transformers.logging.set_verbosity_error()

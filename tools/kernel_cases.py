@@ -15,7 +15,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from ..configs.layout import AttentionShape, CacheLayout, plan_layout
 from ..configs.retention import PAGE_TOKENS, Retention, pages_for
 from ..configs.settings import CacheFormat
-from ..kernels.backend import FP8_BLOCK, Batch, Bucket, Draws, ExactParts, Matrix, Region, Rope, Rows
+from ..configs.tensors import FP8_BLOCK
+from ..kernels.backend import Batch, Bucket, Draws, ExactParts, Matrix, Region, Rope, Rows
 from ..kernels.gpu.backend import TritonBackend
 from ..kernels.gpu.launches import SUFFIXES, Entries
 

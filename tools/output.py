@@ -43,8 +43,3 @@ def show(report: dict[str, Any], as_json: bool, *parts: RenderableType) -> None:
         console.print(part, soft_wrap=isinstance(part, str))
     if as_json:
         print(json.dumps(report, indent=2))
-
-
-def size_text(count: float) -> str:
-    power = next((power for power in (3, 2, 1) if count >= 1024**power), 0)
-    return f"{count / 1024**power:,.{min(power, 2)}f} {('B', 'KiB', 'MiB', 'GiB')[power]}"

@@ -11,12 +11,12 @@ from rich.console import RenderableType
 
 from ..configs import budget, tensors
 from ..configs.architecture import Architecture
-from ..configs.budget import GIB
+from ..configs.blueprint import Blueprint
+from ..configs.budget import GIB, size_text
 from ..configs.errors import OctavoError
 from ..configs.settings import MOST_SEQS, CacheFormat, EngineSettings
-from ..configs.tensors import Shard, check_rank_count, rank_counts, tensor_specs
-from .output import size_text, table
-from .subject import Subject
+from ..configs.tensors import Shard, rank_counts, tensor_specs
+from .output import table
 
 Priority = Literal["balanced", "latency", "accuracy"]
 LONG_CONTEXT = 8192
@@ -67,7 +67,7 @@ def recommend_attention(priority: Priority, context: int) -> str:
 
 @dataclass(frozen=True)
 class Planner:
-    subject: Subject
+    blueprint: Blueprint
     gpu: Gpu
     context: int
     batch: int
@@ -75,26 +75,26 @@ class Planner:
     @property
     def itemsize(self) -> int:
         """A GPU runs every checkpoint in 16 bits unless it is told otherwise."""
-        return 4 if self.subject.settings.dtype == "float32" else 2
+        return 4 if self.blueprint.settings.dtype == "float32" else 2
 
     def fit(self, cache_format: str, ranks: int) -> dict[str, Any] | None:
         """Sizes are of one GPU. None if the model or the GPU cannot use the format."""
-        subject = self._serving(cache_format)
-        settings, model = subject.settings, subject.model
+        blueprint, shard = self._serving(cache_format), Shard(0, ranks)
+        settings, model = blueprint.settings, blueprint.model
         if cache_format == "fp8" and not self.gpu.fp8:
             return None
         try:
-            layout = subject.layout(self.itemsize, ranks)
+            layout = blueprint.layout(self.itemsize, shard)
         except OctavoError:
             return None
-        weights = weight_bytes(model, self.itemsize, Shard(0, ranks))
+        weights = weight_bytes(model, self.itemsize, shard)
         limits = budget.batch_limits(settings, int(self.gpu.gib * GIB))
         taken = weights + layout.tail_bytes(*limits) + self._working_bytes(limits, ranks)
         pages = max(0, int(settings.gpu_memory_utilization * self.gpu.gib * GIB) - taken) // layout.page_bytes
         if settings.kv_cache_tokens:
             pages = min(pages, layout.pages_holding(settings.kv_cache_tokens))
         admits_one = pages >= layout.peak_pages(self.context, limits.tokens)
-        request_bytes = subject.request_bytes(self.context, self.itemsize, ranks)
+        request_bytes = blueprint.request_bytes(self.context, self.itemsize, shard)
         step_bytes = weights * self._share_read + self.batch * request_bytes
         return {
             "format": cache_format,
@@ -108,17 +108,17 @@ class Planner:
             "decode_tokens_per_s": self.batch * self.gpu.gb_per_s * 1e9 / step_bytes,
         }
 
-    def _serving(self, cache_format: str) -> Subject:
+    def _serving(self, cache_format: str) -> Blueprint:
         """With limits that let the batch run at once, since they take memory too."""
-        subject = self.subject.using(kv_cache_dtype=cache_format)
-        limits, rows = budget.batch_limits(subject.settings, int(self.gpu.gib * GIB)), min(self.batch, MOST_SEQS)
+        blueprint = self.blueprint.using(kv_cache_dtype=cache_format)
+        limits, rows = budget.batch_limits(blueprint.settings, int(self.gpu.gib * GIB)), min(self.batch, MOST_SEQS)
         if rows > limits.tokens:
-            subject = subject.using(max_num_batched_tokens=rows)
-        return subject.using(max_num_seqs=rows) if rows > limits.rows else subject
+            blueprint = blueprint.using(max_num_batched_tokens=rows)
+        return blueprint.using(max_num_seqs=rows) if rows > limits.rows else blueprint
 
     def _working_bytes(self, limits: budget.BatchLimits, ranks: int) -> int:
         """An estimate of what the server measures at start: a full step's activations and logits, and slack."""
-        model = self.subject.model
+        model = self.blueprint.model
         picks = max(layer.experts.routing.top_k if layer.experts else 0 for layer in model.layers)
         values = (6 + picks) * model.hidden_size + 3 * model.mlp_size // ranks
         return limits.tokens * values * self.itemsize + 3 * limits.rows * model.vocab_size * 4 + GIB
@@ -126,7 +126,7 @@ class Planner:
     @cached_property
     def _share_read(self) -> float:
         """Of the weights, in one decode step: no embedding table, and only the experts that rows pick."""
-        model = self.subject.model
+        model = self.blueprint.model
         total = sum(math.prod(spec.shape) for spec in tensor_specs(model).values())
         unread = 0 if model.tied_embeddings else model.vocab_size * model.hidden_size
         for experts in filter(None, (layer.experts for layer in model.layers)):
@@ -136,14 +136,14 @@ class Planner:
 
     def attention_types(self) -> Iterator[dict[str, Any]]:
         def sizes(name: str, variant: Architecture) -> dict[str, Any]:
-            subject = replace(self.subject, model=variant)
+            blueprint = replace(self.blueprint, model=variant)
             return {
                 "attention": f"{name} (this model)" if variant == model else name,
-                "kv_bytes_per_token": subject.layout(self.itemsize).token_bytes,
-                "kv_bytes": self.batch * subject.request_bytes(self.context, self.itemsize),
+                "kv_bytes_per_token": blueprint.layout(self.itemsize).token_bytes,
+                "kv_bytes": self.batch * blueprint.request_bytes(self.context, self.itemsize),
             }
 
-        model, first = self.subject.model, self.subject.model.layers[0].attention
+        model, first = self.blueprint.model, self.blueprint.model.layers[0].attention
         own, unfolded = {shape.kv_heads for shape in model.attention_shapes}, {}
         if model.latent or len(own) > 1:
             yield sizes("MLA" if model.latent else "hybrid", model)
@@ -159,21 +159,21 @@ class Planner:
 
     def choose(self, priority: Priority) -> dict[str, Any] | None:
         """The fewest GPUs that hold the batch. int8 comes before more GPUs, as it changes results very little."""
-        settings = self.subject.settings
+        settings = self.blueprint.settings
         formats = ["auto"] if priority == "accuracy" else ["auto", "int8"]
         if "kv_cache_dtype" in settings.model_fields_set:
             formats = [settings.kv_cache_dtype]
-        counts = rank_counts(self.subject.model)
+        counts = rank_counts(self.blueprint.model)
         if "tensor_parallel_size" in settings.model_fields_set:
             counts = [settings.tensor_parallel_size]
-        least = weight_bytes(self.subject.model, self.itemsize) / (self.gpu.gib * GIB)
+        least = weight_bytes(self.blueprint.model, self.itemsize) / (self.gpu.gib * GIB)
         counts = [ranks for ranks in counts if ranks >= least]
         fits = (self.fit(cache_format, ranks) for ranks in counts for cache_format in formats)
         return next((fit for fit in fits if fit and fit["requests"] >= self.batch), None)
 
     def command(self, fit: dict[str, Any]) -> str:
-        subject = self._serving(fit["format"]).using(tensor_parallel_size=fit["gpus"], max_model_len=self.context)
-        flags = subject.settings.model_dump(exclude_defaults=True)
+        blueprint = self._serving(fit["format"]).using(tensor_parallel_size=fit["gpus"], max_model_len=self.context)
+        flags = blueprint.settings.model_dump(exclude_defaults=True)
         words = ["octavo", "serve", flags.pop("model")]
         for name, value in flags.items():
             flag = name.replace("_", "-")
@@ -186,15 +186,14 @@ class Planner:
 
 
 def run(settings: EngineSettings, gpu: Gpu, context: int | None, batch: int, priority: Priority) -> dict[str, Any]:
-    subject = Subject.find(settings)
-    model = subject.model
+    blueprint = Blueprint.find(settings)
+    model = blueprint.model
     context = context or settings.max_model_len or min(LONG_CONTEXT, model.max_length)
-    subject.check_length("--context", context)
-    check_rank_count(model, settings.tensor_parallel_size)
+    blueprint.check_length("--context", context)
     if not gpu.fp8 and (model.weight_format != "plain" or settings.kv_cache_dtype == "fp8"):
         raise OctavoError(f"The {gpu.name} cannot compute in FP8, which this checkpoint or cache format needs.")
-    planner = Planner(subject, gpu, context, batch)
-    whole, choice = subject.layout(planner.itemsize), planner.choose(priority)
+    planner = Planner(blueprint, gpu, context, batch)
+    whole, choice = blueprint.layout(planner.itemsize), planner.choose(priority)
     ranks = choice["gpus"] if choice else settings.tensor_parallel_size
     return {
         "model": settings.model,
@@ -202,7 +201,7 @@ def run(settings: EngineSettings, gpu: Gpu, context: int | None, batch: int, pri
         "batch": batch,
         "weight_bytes": weight_bytes(model, planner.itemsize),
         "kv_bytes_per_token": whole.token_bytes,
-        "kv_bytes": batch * subject.request_bytes(context, planner.itemsize),
+        "kv_bytes": batch * blueprint.request_bytes(context, planner.itemsize),
         "gpu": gpu._asdict() | {"count": ranks},
         "formats": [fit for name in get_args(CacheFormat) if (fit := planner.fit(name, ranks))],
         "attention_types": list(planner.attention_types()),

@@ -13,13 +13,14 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 from rich.table import Table
 
+from ..configs.blueprint import Blueprint
+from ..configs.budget import size_text
 from ..configs.errors import OctavoError
 from ..configs.sampling import WHOLE_VOCABULARY, Sampling
 from ..configs.settings import EngineSettings
 from ..engine.messages import Outputs, Request
 from .corpus import HELD_OUT, Reader
-from .output import progress_bar, size_text, table
-from .subject import Subject
+from .output import progress_bar, table
 
 STEP_TOKENS = 256  # a step's whole distributions are in memory at once
 MAX_SCORED = 1024  # tokens of a passage; the reference's distributions for them wait on disk
@@ -59,16 +60,16 @@ def run(
     context: int | None,
     fact_count: int,
 ) -> dict[str, Any]:
-    candidate = Subject.find(settings)
+    candidate = Blueprint.find(settings)
     baseline = candidate.using(kv_cache_dtype="auto", layer_budgets=[], layer_budget_total=None).settings
     if reference:
         baseline = baseline.model_copy(update={"model": reference, "revision": None})
-    original = Subject.find(baseline)
+    original = Blueprint.find(baseline)
     context = context or min(4096, candidate.model.max_length)
-    for subject in (original, candidate):
-        subject.check_length("--length", length)
-        subject.check_length("--context", context)
-        subject.layout(2)  # a bad setting is refused before any long work
+    for blueprint in (original, candidate):
+        blueprint.check_length("--length", length)
+        blueprint.check_length("--context", context)
+        blueprint.layout(2)  # a bad setting is refused before any long work
     reader = Reader(candidate.checkpoint, texts)
     if reference and (
         original.model.vocab_size != candidate.model.vocab_size
@@ -111,7 +112,7 @@ def compare(
             figures = {
                 "perplexity": math.exp(-likelihood.mean()),
                 "retrieved": retrieved,
-                "cache_bytes": Subject.find(settings).request_bytes(length, itemsize),
+                "cache_bytes": Blueprint.find(settings).request_bytes(length, itemsize),
             }
             sides.append((figures, kl, same_top))
             del trial

@@ -51,7 +51,7 @@ class CpuBackend:
         if any(layer.shape.latent for layer in layout.layers):
             team.load(pages.read_kv)
         self._group_heads = max(layer.shape.heads // layer.shape.kv_heads for layer in layout.layers)
-        self._plan_kinds = sorted({_plan_kind(layer.shape.retention) for layer in layout.layers})
+        self._plan_kinds = sorted({layer.shape.retention.kind for layer in layout.layers})
         self._slab = torch.empty(0, dtype=dtype)
 
     def _empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
@@ -136,7 +136,7 @@ class CpuBackend:
         if exact:
             tail = self._pages(exact.tail, "auto")
             first_token = self._pages(exact.first_token, "auto")._replace(head_stride=tail.stride)
-        keys = tuple(f"{_plan_kind(shape.retention)}.{name}" for name in ("pieces", "queries", "order", "starts"))
+        keys = tuple(f"{shape.retention.kind}.{name}" for name in ("pieces", "queries", "order", "starts"))
         fields = shape.kv_heads, shape.key_dim, shape.value_dim, *main, *tail, *first_token
         return LayerCache(fields, shape, keys, (own, exact))
 
@@ -216,10 +216,6 @@ def _view(x: Tensor | None) -> tuple[int, ...]:
 
 def _address(x: Tensor | None) -> int:
     return 0 if x is None else x.data_ptr()
-
-
-def _plan_kind(retention: Retention) -> str:
-    return "full" if retention.is_full else "windowed"
 
 
 def _widened(x: Tensor, depth: int) -> Tensor:

@@ -12,7 +12,6 @@ import struct
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,6 +19,7 @@ from llvmlite import binding, ir
 from numba import types
 
 from ...configs.errors import OctavoError
+from ...configs.machine import cores_within_quota
 from .jobs import Kernel, Longs, compile_function, compile_kernel
 from .replay import RECORDING
 from .vectors import FEATURES, I32, I64, call, device_function, primitive
@@ -110,15 +110,8 @@ def _openmp() -> Any:
     return library
 
 
-def allowed_threads(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
-    """torch's thread count, cut to the container's quota: threads beyond it get the whole process throttled."""
-    threads = min(torch.get_num_threads(), _usable_cores())
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        with suppress(OSError, ValueError):  # no such file, or "max"
-            quota, period = map(int, " ".join((cgroups / name).read_text() for name in files).split())
-            if quota > 0:
-                return min(threads, max(1, quota // period))
-    return threads
+def allowed_threads() -> int:
+    return cores_within_quota(min(torch.get_num_threads(), _usable_cores()))
 
 
 def _usable_cores() -> int:

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..backend import SHORT_ROW, Rows
+from ...configs.budget import SHORT_ROW
+from ..backend import Rows
 
 PIECE_FIELDS = 5  # where its queries start in `queries`, how many they are, slot, first key, end of keys
 PIECE_ROWS = 384  # queries times the heads that share a KV head

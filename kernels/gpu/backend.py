@@ -32,10 +32,9 @@ class TritonBackend:
         self.launches = Launches(find_gpu(), dtype, entries)
         if layout.format == "fp8":
             self._require_fp8("--kv-cache-dtype fp8", "Use int8, which is also more accurate.")
-        # Full and windowed layers are planned apart: only the first share prefixes.
         self._kinds: dict[str, list[AttentionShape]] = {}
         for shape in dict.fromkeys(layer.shape for layer in layout.layers):
-            self._kinds.setdefault(_kind(shape), []).append(shape)
+            self._kinds.setdefault(shape.retention.kind, []).append(shape)
         self._tile = functools.cache(functools.partial(self.launches.attention, cache_format=layout.format))
         self._shares = functools.cache(self._find_shares)
         # When one token's heads fill a tile, a group has no loads to share.
@@ -104,7 +103,7 @@ class TritonBackend:
     def attend(
         self, q: Tensor, cache: PagedCache, batch: Batch, scale: float, q_latent: Tensor | None = None
     ) -> Tensor:
-        shape, kind = cache.shape, _kind(cache.shape)
+        shape, kind = cache.shape, cache.shape.retention.kind
         merges, parts = batch.work[f"{kind}.merges"], batch.work[f"{kind}.parts"]
         results = attention.Results.empty(q, len(parts), shape)
         for name in ("wide", "groups", "narrow"):
@@ -150,7 +149,3 @@ class TritonBackend:
     def _require_fp8(self, what: str, advice: str) -> None:
         if (found := self.launches.gpu.capability) < FIRST_WITH_FP8:
             raise OctavoError(f"{what} needs a GPU of compute capability 8.9 or more, not {found / 10}. {advice}")
-
-
-def _kind(shape: AttentionShape) -> str:
-    return "full" if shape.retention.is_full else "windowed"

@@ -14,7 +14,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..backend import FP8_BLOCK, Matrix
+from ...configs.tensors import FP8_BLOCK
+from ..backend import Matrix
 from .blocks import Pointer, Scalar, load_fields, load_rows, silu, store_rows, widen
 from .launches import MatmulTile
 

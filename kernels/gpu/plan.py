@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...configs.budget import SHORT_ROW
 from ...configs.retention import PAGE_TOKENS
-from ..backend import SHORT_ROW, Rows
+from ..backend import Rows
 
 # An item's columns. Its query tokens follow them. TOTAL is the number of items before the padding.
 SLOT, COUNT, POSITION, START, STOP, SPLIT, SPLITS, PART, TOTAL, FIELDS = range(10)

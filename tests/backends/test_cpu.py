@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from backends.harness import GQA, Pool, Rig, shape_of
+from octavo.configs import machine
 from octavo.kernels.backend import Matrix
 from octavo.kernels.cpu import launch, replay
 
@@ -81,7 +82,8 @@ def test_threads_keep_to_the_containers_quota(tmp_path, monkeypatch, files, expe
     (tmp_path / "cpu").mkdir()
     for name, text in files.items():
         (tmp_path / name).write_text(text)
-    assert launch.allowed_threads(tmp_path) == expected
+    monkeypatch.setattr(machine, "CGROUP", tmp_path)
+    assert launch.allowed_threads() == expected
 
 
 NORM = """

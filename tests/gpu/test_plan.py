@@ -4,8 +4,9 @@ from collections import defaultdict
 
 import numpy as np
 import pytest
+from octavo.configs.budget import SHORT_ROW
 from octavo.configs.retention import PAGE_TOKENS, UNBOUNDED
-from octavo.kernels.backend import SHORT_ROW, Bucket, Rows
+from octavo.kernels.backend import Bucket, Rows
 from octavo.kernels.gpu import plan
 
 WIDE = plan.Shares(width=32, items=33, min_keys=1024, reach=UNBOUNDED)

@@ -5,10 +5,11 @@ import random
 import numpy as np
 import pytest
 import torch
+from octavo.configs.budget import SHORT_ROW
 from octavo.configs.sampling import Sampling
 from octavo.engine import worker
 from octavo.engine.messages import Request
-from octavo.kernels.backend import SHORT_ROW, Bucket
+from octavo.kernels.backend import Bucket
 from octavo.kernels.gpu import backend
 from support.replay import HostSync, Recording, ReplayingDevice
 from support.running import answer, start

@@ -7,8 +7,9 @@ import pytest
 import torch
 from backends.harness import TOLERANCE, Pool, Rig, assert_near, shape_of
 from backends.test_four_bits import FourBitPool
+from octavo.configs.budget import SHORT_ROW
 from octavo.configs.layout import plan_layout
-from octavo.kernels.backend import SHORT_ROW, Bucket, Matrix
+from octavo.kernels.backend import Bucket, Matrix
 from octavo.kernels.gpu.backend import TritonBackend
 from octavo.kernels.gpu.launches import TABLE, Launches, find_gpu, write_table
 from octavo.kernels.hadamard import hadamard

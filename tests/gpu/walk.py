@@ -17,6 +17,7 @@ os.environ.pop("TRITON_INTERPRET", None)
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import torch
+from octavo.configs.blueprint import Blueprint
 from octavo.configs.errors import OctavoError
 from octavo.configs.sampling import Sampling
 from octavo.configs.settings import EngineSettings
@@ -118,7 +119,7 @@ def walk(model, cache_format, capability, ranks=1, whole=False):
             if ranks > 1:
                 torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
                 with torch.inference_mode():
-                    Worker(settings, device, Shard(0, ranks))
+                    Worker(Blueprint.find(settings), device, Shard(0, ranks))
             else:
                 engine = Engine(settings, device)
         except OctavoError as error:

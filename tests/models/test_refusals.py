@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from huggingface_hub import errors
-from octavo.configs import budget
+from octavo.configs import machine
 from octavo.configs.errors import OctavoError
 from support.running import answer, requests_for, start
 from support.tiny import read_tensors, write_checkpoint
@@ -34,7 +34,7 @@ INT4 = {"config_groups": {"g": {"weights": {"type": "int", "num_bits": 4, "strat
         ("mistral", {"layer_types": ["chunked_attention"] * 2}, "'chunked_attention'"),
         ("deepseek-v3", {"topk_method": "lottery"}, "topk_method = 'lottery'.*'noaux_tc'"),
         ("deepseek-v3", {"scoring_func": "tanh"}, "scoring_func = 'tanh'"),
-        ("llama", {"intermediate_size": 1 << 34}, r"weights need [\d.]+ GiB, and cpu has [\d.]+ GiB"),
+        ("llama", {"intermediate_size": 1 << 34}, r"weights need [\d.,]+ GiB, and cpu has [\d.]+ GiB"),
     ],
 )
 def test_a_config_is_refused_before_its_weights_are_looked_for(variant, keys, message, tiny, tmp_path):
@@ -111,7 +111,7 @@ def test_the_context_is_fitted_to_the_pool(tiny):
 def test_the_host_tier_respects_the_containers_limit(tiny, tmp_path, monkeypatch):
     (tmp_path / "memory.max").write_text(f"{3 << 28}\n")
     (tmp_path / "memory.stat").write_text(f"anon {1 << 28}\nfile {1 << 28}\n")
-    monkeypatch.setattr(budget, "CGROUP", tmp_path)
-    assert budget.free_ram() == 2 << 28
+    monkeypatch.setattr(machine, "CGROUP", tmp_path)
+    assert machine.free_ram() == 2 << 28
     with pytest.raises(OctavoError, match="host-cache-gb 1 is more than"):
         start(tiny("llama"), host_cache_gb=1)
