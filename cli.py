@@ -12,6 +12,7 @@ from pydantic.fields import FieldInfo
 
 from .configs.errors import OctavoError
 from .configs.loading import is_list, load_settings
+from .configs.log import show_log
 from .configs.settings import EngineSettings
 
 # The words on the command line: ("module:function", summary). A function's parameters are the command's
@@ -19,8 +20,8 @@ from .configs.settings import EngineSettings
 # and a flag for each field.
 COMMANDS = {
     "serve": ("server.serve:serve", "Serve a model over an OpenAI-style API."),
-    "generate": ("server.terminal:generate", "Stream one completion."),
-    "chat": ("server.terminal:chat", "Chat with a running server."),
+    "generate": ("server.generate:generate", "Stream one completion."),
+    "chat": ("server.chat:chat", "Chat with a running server."),
     "plan": ("tools.commands:plan", "Size a model and its cache, and see what fits a GPU."),
     "quality": ("tools.commands:quality", "Measure what a lossy cache setting costs."),
     "analyze": ("tools.commands:analyze", "Find the layers that can spare cache."),
@@ -32,11 +33,7 @@ GROUPS = {"bench": "Measure a server or the kernels."}
 
 
 def main() -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
-    logger = logging.getLogger("octavo")
-    logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
+    show_log(logging.INFO)
     try:
         _application(sys.argv[1:])(prog_name="octavo")
     except OctavoError as error:

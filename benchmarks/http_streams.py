@@ -19,6 +19,7 @@ import psutil
 import uvloop
 from octavo import cli
 from octavo.engine import process
+from octavo.engine.child import host
 from octavo.engine.messages import EngineInfo, Finish, Outputs, Request, Stats
 
 PROMPT = "The quick brown fox, having read 42 naïve books, jumps over the lazy dog. "
@@ -28,7 +29,7 @@ class PacedEngine:
     """Repeats each prompt. A request's salt is the seconds between steps."""
 
     def __init__(self, _: object) -> None:
-        self.info = EngineInfo("none", "none", "float32", 1 << 20, 1 << 16, 4096, 4096, 0, 1, 1, 0, 1, False)
+        self.info = EngineInfo("none", "none", "float32", "float32", 1 << 20, 1 << 16, 4096, 4096, 0, 1, 1, 0, 1, False)
         self._counts: dict[int, int] = {}
         self._requests: dict[int, Request] = {}
         self._due = self._interval = 0.0
@@ -115,6 +116,6 @@ if __name__ == "__main__":
         cli.main()
     elif sys.argv[1:2] == ["engine"]:
         del sys.argv[1]
-        process.host(PacedEngine)
+        host(PacedEngine)
     else:
         main()

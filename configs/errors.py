@@ -1,4 +1,4 @@
-"""Errors that are the user's to fix. They are shown as one message, with no traceback."""
+"""Errors that are shown as one message, with no traceback."""
 
 
 class OctavoError(Exception):
@@ -11,4 +11,13 @@ class RequestError(OctavoError, ValueError):
     def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
         self.param = param
+        self.code = code
+
+
+class ServerError(OctavoError):
+    """A request that cannot be served, for another reason than its fields."""
+
+    def __init__(self, message: str, status: int = 500, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
         self.code = code

@@ -16,7 +16,7 @@ from ..scheduler.sequence import Sequence
 from .device import Device, open_device
 from .grammar import Grammars, Matcher
 from .messages import Finish, Logprobs, Outputs, Request, Stats
-from .ranks import Leader
+from .parallel import Leader
 from .runner import Pending, Result
 from .sampler import Sampler
 from .worker import Worker

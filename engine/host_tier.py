@@ -1,6 +1,5 @@
 """The host tier's memory, and the copies to and from it. A page has the same bytes in both tiers."""
 
-import logging
 import threading
 from collections.abc import Callable, Sequence
 from operator import getitem
@@ -8,11 +7,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from ..configs.log import log
 from ..configs.machine import free_ram
 from ..scheduler.step import Transfer
 from .device import Device, Mark
-
-log = logging.getLogger("octavo")
 
 SLAB_BYTES = 1 << 28  # a power of two, because torch rounds pinned allocations up to one
 RUNNING, FAILED, DONE = range(3)  # in this order, the least over the ranks is the state of all

@@ -72,6 +72,7 @@ class EngineInfo:
     device: str
     backend: str
     dtype: str
+    cache_dtype: str
     vocab_size: int
     max_model_len: int  # any sequence up to this length fits the pool
     max_num_seqs: int

@@ -1,35 +1,28 @@
-"""Tensor parallelism. Rank 0 schedules, and the others repeat each call that it makes to its worker."""
+"""The processes of tensor parallelism: how they start, meet, talk and end."""
 
 import contextlib
-import gc
-import logging
 import os
 import pickle
-import signal
 import subprocess
 import sys
 import tempfile
 import threading
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from datetime import timedelta
-from typing import Any, NoReturn, cast
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 
-from ..configs.blueprint import Blueprint
 from ..configs.errors import OctavoError
+from ..configs.log import log
 from ..configs.settings import EngineSettings
 from ..configs.tensors import Shard
 from .device import open_device
-from .worker import Worker
-
-log = logging.getLogger("octavo")
+from .pipes import frame, frame_bytes, unframe
 
 FOREVER = timedelta(days=3650)  # ranks wait for requests, and for each other's downloads
 FRAME_BYTES = 1 << 13  # most steps fit, and then take one broadcast
-HEADER = 8
 NOTICE_SECONDS = 3  # for another rank's failure to become known
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
@@ -80,15 +73,14 @@ class Ranks:
         return tensor.tolist()
 
     def send(self, message: object) -> None:
-        payload = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-        data = bytearray(len(payload).to_bytes(HEADER) + payload).ljust(FRAME_BYTES)
+        data = bytearray(frame(message)).ljust(FRAME_BYTES)
         self._broadcast(data[:FRAME_BYTES])
         self._broadcast(data[FRAME_BYTES:])
 
     def receive(self) -> Any:
         first = self._broadcast(bytearray(FRAME_BYTES))
-        rest = self._broadcast(bytearray(max(0, HEADER + int.from_bytes(first[:HEADER]) - FRAME_BYTES)))
-        return pickle.loads(first[HEADER:] + rest)
+        rest = self._broadcast(bytearray(max(0, frame_bytes(first) - FRAME_BYTES)))
+        return next(unframe(first + rest))
 
     @contextlib.contextmanager
     def collectives(self) -> Iterator[None]:
@@ -130,7 +122,7 @@ class Ranks:
         """They meet in a file with no name, which needs no port and cannot be left behind."""
         self._meeting = tempfile.TemporaryFile()  # noqa: SIM115
         meeting_fd = self._meeting.fileno()
-        command = [sys.executable, "-P", "-m", __name__]
+        command = [sys.executable, "-P", "-m", f"{__package__}.parallel"]
         for rank in range(1, settings.tensor_parallel_size):
             child = subprocess.Popen(command, 0, stdin=subprocess.PIPE, stdout=2, pass_fds=[meeting_fd])
             assert child.stdin is not None
@@ -156,72 +148,3 @@ class Ranks:
         if not self._closing and self._abandoning.acquire():  # never released: one thread speaks
             log.error("Rank %d has gone, so rank %d stops.", rank, self.shard.rank)
             os._exit(1)
-
-
-def follow(settings: EngineSettings, rank: int = 0, meeting_fd: int | None = None) -> NoReturn:
-    """The life of every rank but the first. Under torchrun, the rank comes from the environment."""
-    blueprint = Blueprint.find(settings)  # before the ranks meet: if rank 0 refuses it too, this one would wait
-    ranks = Ranks(settings, rank, meeting_fd)
-    try:
-        with torch.inference_mode(), ranks.collectives():
-            worker = Worker(blueprint, ranks.device, ranks.shard, ranks.least)
-            gc.freeze()  # a full collection in any rank would pause them all
-            for number in (signal.SIGTERM, signal.SIGINT):
-                signal.signal(number, signal.SIG_IGN)  # rank 0 needs this one while its requests drain
-            method = None
-            while method != "close":
-                method, arguments = ranks.receive()
-                getattr(worker, method)(*arguments)
-    except OctavoError as error:
-        if meeting_fd is not None:
-            time.sleep(NOTICE_SECONDS)  # rank 0 has probably met the same error, and will end this process
-        log.error("Rank %d: %s", ranks.shard.rank, error)
-        os._exit(1)
-    except Exception:
-        log.exception("Rank %d failed.", ranks.shard.rank)
-        os._exit(1)  # an orderly exit would wait for the others, or abort
-    ranks.close()
-    sys.exit(0)
-
-
-def _on_every_rank(method: Callable[..., Any]) -> Callable[..., Any]:
-    def call(self: "Leader", *arguments: object) -> Any:
-        with self.ranks.collectives():
-            self.ranks.send((method.__name__, arguments))
-            return method(self, *arguments)
-
-    return call
-
-
-class Leader(Worker):
-    """Rank 0's worker."""
-
-    def __init__(self, blueprint: Blueprint) -> None:
-        self.ranks = ranks = Ranks(blueprint.settings)
-        try:
-            with ranks.collectives():
-                super().__init__(blueprint, ranks.device, ranks.shard, ranks.least)
-        except BaseException:
-            ranks.give_up()
-            raise
-
-    forward = _on_every_rank(Worker.forward)
-    sample = _on_every_rank(Worker.sample)
-    start_transfers = _on_every_rank(Worker.start_transfers)
-    poll_transfers = _on_every_rank(Worker.poll_transfers)
-
-    def close(self) -> None:
-        _on_every_rank(Worker.close)(self)
-        self.ranks.close()
-
-
-def _die_with_parent() -> None:
-    """Even before the ranks have met. The parent writes nothing more, so the read ends when it does."""
-    os.read(sys.stdin.fileno(), 1)
-    os._exit(1)
-
-
-if __name__ == "__main__":
-    place = pickle.load(sys.stdin.buffer)
-    threading.Thread(target=_die_with_parent, daemon=True).start()
-    follow(*place)

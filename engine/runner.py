@@ -131,7 +131,7 @@ class Runner:
         if bucket and not picks.extras:
             tokens = self._graphs[bucket][1](_pad(picks, bucket))
         elif samples := len(picks.draws["slots"]):
-            inputs, logits = (upload(self.device, picks.draws | picks.extras), self.model.logits(hidden[:samples]))
+            inputs, logits = upload(self.device, picks.draws | picks.extras), self.model.logits(hidden[:samples])
             wanted = inputs.get("logprob_samples")
             raw = None if wanted is None else logits[wanted].log_softmax(1)
             constrain(logits, inputs)

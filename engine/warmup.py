@@ -63,7 +63,7 @@ class WarmUp:
 
     def _step(self, row_counts: list[int], context: int, grouped: bool, heavy: bool) -> tuple[Step, Picks]:
         counts = np.minimum(np.array(sorted(row_counts), np.int32), self._max_length)
-        slots, lengths = (np.arange(len(counts), dtype=np.int32), np.minimum(counts + context, self._max_length))
+        slots, lengths = np.arange(len(counts), dtype=np.int32), np.minimum(counts + context, self._max_length)
         step = Step(slots, counts, lengths, np.ones_like(counts), np.zeros(counts.sum(), np.int32))
         if grouped and lengths[0] > PAGE_TOKENS:
             step.groups = [(slots[:2], PAGE_TOKENS)]

@@ -1,6 +1,5 @@
 """One rank: loads its slice of the model, makes the pool of the memory that is left, and runs steps."""
 
-import logging
 import os
 from collections.abc import Sequence
 
@@ -12,6 +11,7 @@ from ..configs import budget
 from ..configs.blueprint import Blueprint
 from ..configs.budget import GIB, MAX_DRAFT_ROWS, SHORT_ROW, size_text
 from ..configs.errors import OctavoError
+from ..configs.log import log
 from ..configs.machine import free_ram
 from ..configs.settings import EngineSettings
 from ..configs.tensors import WHOLE, Shard, weight_bytes
@@ -26,8 +26,6 @@ from .messages import EngineInfo
 from .runner import Pending, Runner
 from .sampler import Picks
 from .warmup import WarmUp, buckets
-
-log = logging.getLogger("octavo")
 
 GPU_SLACK_BYTES = GIB // 2  # for the graphs themselves, and for fragments that the allocator cannot use
 
@@ -75,7 +73,8 @@ class Worker:
         self.info = EngineInfo(
             device=device.name,
             backend=backend,
-            dtype=str(dtype).removeprefix("torch."),
+            dtype=(dtype_name := str(dtype).removeprefix("torch.")),
+            cache_dtype=dtype_name if layout.format == "auto" else layout.format,
             vocab_size=model.vocab_size,
             max_model_len=max_length,
             max_num_seqs=limits.rows,

@@ -55,7 +55,7 @@ class GroupedAttention:
         qkv = backend.linear(x, self.qkv).view(tokens, -1, self.head_dim)
         q, k, v = qkv.split_with_sizes(self.head_counts, 1)
         if self.head_norms:
-            q, k = (backend.norm(q, self.head_norms[0], self.eps), backend.norm(k, self.head_norms[1], self.eps))
+            q, k = backend.norm(q, self.head_norms[0], self.eps), backend.norm(k, self.head_norms[1], self.eps)
         q = backend.write_kv(q, k, v, context.rope, cache, context.batch)
         return backend.linear(backend.attend(q, cache, context.batch, self.scale).view(tokens, -1), self.output)
 

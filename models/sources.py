@@ -1,6 +1,5 @@
 """Where tensors come from: a checkpoint's files, or a random generator."""
 
-import logging
 import re
 import zlib
 from collections.abc import Sequence
@@ -14,9 +13,8 @@ from torch import Tensor
 from ..configs.architecture import Architecture
 from ..configs.checkpoint import Checkpoint
 from ..configs.errors import OctavoError
+from ..configs.log import log
 from ..configs.tensors import EMBEDDING, FP8_BLOCK, HEAD, TensorSpec, tensor_specs
-
-log = logging.getLogger("octavo")
 
 SCALE_SUFFIXES = ("_scale_inv", "_scale")  # both multiply, whatever the name says
 PLAIN_DTYPES = ("BF16", "F16", "F32", "F64")

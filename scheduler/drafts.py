@@ -69,7 +69,7 @@ class Drafter:
             # A cost that has stopped all drafts would otherwise never be measured again.
             cost, rate = min(self.costs[rows], _first_cost(rows)), LEARNING_RATE / 30
         elif rows == self._plain_rows:
-            cost, rate = (min(max((seconds / self._plain_seconds - 1) / drafts, 0), 1 / rows), 3 * LEARNING_RATE)
+            cost, rate = min(max((seconds / self._plain_seconds - 1) / drafts, 0), 1 / rows), 3 * LEARNING_RATE
         else:
             return
         self.costs[rows] += rate * (cost - self.costs[rows])

@@ -6,10 +6,10 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from ..configs.errors import OctavoError, RequestError
+from ..configs.errors import OctavoError, RequestError, ServerError
 from ..engine.messages import EngineInfo, Finish, Outputs, Request, Stats
 from ..engine.process import EngineProcess
-from .generation import Choice, Generation, ServerError
+from .generation import Choice, Generation
 from .metrics import Metrics
 from .prompts import Job, Prompter
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ..configs.errors import OctavoError
+from ..configs.errors import OctavoError, ServerError
 from ..engine.messages import Logprobs
 from .markers import MarkerScanner
 from .prompts import Job
@@ -13,15 +13,6 @@ from .reply import ReplyParser, ReplyParts
 from .tokenizer import Tokenizer, utf8_decoder
 
 MAX_UNREAD_TOKENS = 32768
-
-
-class ServerError(OctavoError):
-    """A request that cannot be served, for another reason than its fields."""
-
-    def __init__(self, message: str, status: int = 500, code: str | None = None) -> None:
-        super().__init__(message)
-        self.status = status
-        self.code = code
 
 
 class Scored(NamedTuple):

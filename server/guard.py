@@ -7,46 +7,11 @@ import re
 import secrets
 from collections.abc import Awaitable, Sequence
 
-from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from ..configs.errors import OctavoError
+from ..configs.errors import ServerError
 from ..configs.server import ServerSettings
-from .generation import ServerError
-from .responses import error_body
-
-MAX_HEAD_BYTES = 64 << 10
-EXTRA_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}
-
-
-def error_response(error: OctavoError) -> Response:
-    status, body = error_body(error)
-    return Response(body, status, EXTRA_HEADERS.get(status), "application/json")
-
-
-class Connection(HttpToolsProtocol):
-    """Mends two gaps in uvicorn's fast parser."""
-
-    _head_bytes: int | None = 0  # None inside a body
-
-    def data_received(self, data: bytes) -> None:
-        if self._head_bytes is not None:
-            if self._head_bytes > MAX_HEAD_BYTES:
-                return self.send_400_response("The headers are too large.")
-            # Java's client offers HTTP/2 by default, and the parser drops the body of such a request.
-            head, blank, body = data.partition(b"\r\n\r\n")
-            data = re.sub(rb"(?i)\r\nupgrade: *h2c", b"", head) + blank + body
-            self._head_bytes += len(head)
-        return super().data_received(data)
-
-    def on_headers_complete(self) -> None:
-        self._head_bytes = None
-        super().on_headers_complete()
-
-    def on_message_complete(self) -> None:
-        self._head_bytes = 0
-        super().on_message_complete()
+from .failures import error_response
 
 
 def is_loopback(host: str) -> bool:

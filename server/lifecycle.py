@@ -1,4 +1,4 @@
-"""Runs the HTTP server from loading to exit: the summary, the status line, stalls and draining."""
+"""Runs the HTTP server from loading to exit, through stalls and draining."""
 
 import asyncio
 import contextlib
@@ -16,16 +16,16 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 from ..configs.errors import OctavoError
+from ..configs.log import log
 from ..configs.machine import raise_open_file_limit
 from ..configs.server import ServerSettings
-from ..engine.messages import EngineInfo
 from ..engine.process import EngineProcess
+from .connection import Connection
 from .dispatcher import Dispatcher
-from .guard import Connection, Guard, is_loopback
+from .guard import Guard, is_loopback
 from .prompts import Prompter
 from .routes import Api
-
-logger = logging.getLogger("octavo")
+from .status import status, summary
 
 TICK_SECONDS = 0.25
 STATUS_SECONDS = 10
@@ -52,10 +52,9 @@ class Lifecycle:
         self._api = Api(settings, dispatcher)
         self._deadline: float | None = None  # of the drain
         loopback = is_loopback(listener.getsockname()[0])
-        self._keys = settings.api_key
-        if settings.auth and not self._keys and not loopback:
-            self._keys = [f"sk-{secrets.token_urlsafe(24)}"]
-        app: ASGIApp = Guard(self._api.app, settings, self._keys, loopback)
+        needs_key = settings.auth and not settings.api_key and not loopback
+        self._generated_key = key = f"sk-{secrets.token_urlsafe(24)}" if needs_key else None
+        app: ASGIApp = Guard(self._api.app, settings, [key] if key else settings.api_key, loopback)
         if settings.allowed_origins:
             app = CORSMiddleware(app, settings.allowed_origins, ["*"], ["*"], expose_headers=["x-request-id"])
         self._server = _Server(
@@ -93,7 +92,7 @@ class Lifecycle:
         if self._deadline or not self._api.loaded.is_set():
             self._watching.cancel()
             return
-        logger.info("Shutting down, after %d open sequences.", self._dispatcher.open_choices)
+        log.info("Shutting down, after %d open sequences.", self._dispatcher.open_choices)
         self._deadline = time.monotonic() + self._settings.drain_timeout
         self._server.should_exit = True
 
@@ -101,7 +100,8 @@ class Lifecycle:
         dispatcher, metrics = self._dispatcher, self._dispatcher.metrics
         gc.freeze()  # the libraries' objects would make every full collection slow
         await dispatcher.start()
-        self._announce(dispatcher.info)
+        for line in summary(self._settings.model, dispatcher, self._generated_key, *self._listener.getsockname()[:2]):
+            log.info(line)
         self._api.loaded.set()
         computed, stalled = 0, 0.0
         before, reported_at = metrics.snapshot(), time.monotonic()
@@ -116,38 +116,5 @@ class Lifecycle:
             if (seconds := time.monotonic() - reported_at) >= STATUS_SECONDS:
                 now = metrics.snapshot()
                 if now != before or dispatcher.running:
-                    logger.info(_status(before, now, seconds))
+                    log.info(status(before, now, seconds))
                 before, reported_at = now, reported_at + seconds
-
-    def _announce(self, info: EngineInfo) -> None:
-        host, port = self._listener.getsockname()[:2]
-        defaults = ", ".join(f"{name} {value}" for name, value in self._dispatcher.prompter.defaults.items())
-        generated = [] if self._settings.api_key else self._keys
-        for line in (
-            f"Model    {self._settings.model}: {_size(info.weight_bytes)} of {info.dtype} weights "
-            f"on {info.device}, {info.backend} kernels",
-            f"Cache    {_size(info.device_pages * info.page_bytes)} for {info.kv_cache_tokens:,} tokens; "
-            f"host tier {_size(info.host_pages * info.page_bytes) if info.host_pages else 'off'}",
-            f"Limits   {info.max_model_len:,} tokens of context, {info.max_num_seqs} sequences, "
-            f"{info.max_num_batched_tokens:,} tokens a step",
-            f"Defaults {defaults}",
-            *(f"API key  {key} (generated; set OCTAVO_API_KEY to choose one)" for key in generated),
-            f"Serving on http://{f'[{host}]' if ':' in host else host}:{port}",
-        ):
-            logger.info(line)
-
-
-def _size(count: int) -> str:
-    return f"{count / 2**30:.2f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"
-
-
-def _status(before: dict, now: dict, seconds: float) -> str:
-    def gained(key: str) -> int:
-        return now[key] - before[key]
-
-    hits = gained("device_hit_tokens") + gained("host_hit_tokens")
-    return (
-        f"{gained('prompt_tokens') / seconds:,.0f} tok/s in, {gained('generated_tokens') / seconds:,.0f} out; "
-        f"{now['running']} running, {now['waiting']} waiting, {gained('preemptions')} preempted; "
-        f"cache {now['pages_used'] / now['device_pages']:.0%} in use, {hits / (gained('queried_tokens') or 1):.0%} hits"
-    )

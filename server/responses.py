@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from ..configs.errors import OctavoError, RequestError
+from ..configs.errors import RequestError
 from .generation import Delta, Generation, Scored, scored
 from .prompts import Job
 from .protocol import ChatRequest, GenerationRequest
@@ -18,19 +18,11 @@ from .tokenizer import Tokenizer, utf8_decoder
 LOGPROB_FLOOR = -9999.0
 INLINE_TOKENS = 256
 MAX_ECHOED = 1 << 22
-ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
 def encode(value: Any) -> bytes:
     """ASCII, because some clients split a stream's lines at U+2028."""
     return to_json(value, ensure_ascii=True)
-
-
-def error_body(error: OctavoError) -> tuple[int, bytes]:
-    status = getattr(error, "status", 400)
-    kind = ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
-    details = {"type": kind, "param": getattr(error, "param", None), "code": getattr(error, "code", None)}
-    return status, encode({"error": {"message": str(error), **details}})
 
 
 class Writer:

@@ -11,16 +11,15 @@ from typing import Any, TypeVar
 
 from fastapi import FastAPI, Request, Response
 from pydantic import TypeAdapter, ValidationError
-from pydantic_core import from_json
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
-from starlette.types import Receive, Scope, Send
 
-from ..configs.errors import OctavoError, RequestError
+from ..configs.errors import OctavoError, RequestError, ServerError
 from ..configs.server import ServerSettings
+from .bodies import Result, read_body
+from .delivery import Delivery
 from .dispatcher import Dispatcher
-from .generation import Generation, ServerError
-from .guard import error_response
+from .failures import handle
 from .params import check_ids, request_error
 from .prompts import Job
 from .protocol import (
@@ -32,17 +31,9 @@ from .protocol import (
     TokenizeChat,
     TokenizeText,
 )
-from .responses import Writer, encode, error_body
+from .responses import Writer, encode
 
-MAX_BODY_BYTES = 16 << 20
-MAX_CONTAINERS = 1 << 17
 MAX_TOKENIZED = 1 << 20
-INLINE_BYTES = 8 << 10  # a larger body is parsed and tokenized in a thread
-STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
 BODIES = {
     "/v1/completions": CompletionRequest,
     "/v1/chat/completions": ChatRequest,
@@ -51,7 +42,6 @@ BODIES = {
 }
 
 Body = TypeVar("Body", bound=Named)
-Result = TypeVar("Result")
 
 
 class Api:
@@ -79,7 +69,7 @@ class Api:
         ):
             self.app.add_api_route(path, route, methods=[method])
         for kind in (OctavoError, HTTPException, ClientDisconnect, Exception):
-            self.app.add_exception_handler(kind, _handle)
+            self.app.add_exception_handler(kind, handle)
         self._bare_openapi, self.app.openapi = self.app.openapi, self._openapi
 
     async def health(self) -> Response:
@@ -164,15 +154,7 @@ class Api:
 
     async def _read(self, request: Request, work: Callable[[Any], Result]) -> Result:
         await self._serving()
-        declared, body = int(request.headers.get("content-length", 0)), bytearray()
-        async for chunk in request.stream():
-            body += chunk
-            if max(declared, len(body)) > MAX_BODY_BYTES:
-                raise ServerError(f"The body is larger than {MAX_BODY_BYTES >> 20} MiB.", 413)
-
-        if len(body) <= INLINE_BYTES:
-            return work(_parse(body))
-        return await asyncio.to_thread(lambda: work(_parse(body)))
+        return await read_body(request, work)
 
     def _validate(self, schema: type[Body], data: Any) -> Body:
         try:
@@ -204,7 +186,7 @@ class Api:
         self._check_room(len(jobs) * body.n)
         writer = Writer(body, self._prompter.tokenizer, self._name, request.state.id)
         writer.check_size(jobs)
-        return _Generated(self._dispatcher, jobs, body.stream, arrival, writer)
+        return Delivery(self._dispatcher, jobs, body.stream, arrival, writer)
 
     def _openapi(self) -> dict[str, Any]:
         document = self._bare_openapi()
@@ -219,69 +201,5 @@ class Api:
         return document
 
 
-class _Generated(Response):
-    """Generates while it responds. The status waits for the first output, so an early failure gets its own."""
-
-    def __init__(self, dispatcher: Dispatcher, jobs: list[Job], stream: bool, arrival: float, writer: Writer) -> None:
-        super().__init__()
-        self._dispatcher, self._jobs, self._writer = dispatcher, jobs, writer
-        self._stream, self._arrival = stream, arrival
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        tenant = scope["state"]["tenant"]
-        with self._dispatcher.generate(self._jobs, self._stream, tenant, self._arrival) as generation:
-            watch = asyncio.create_task(self._abort_on_hang_up(receive, generation))
-            try:
-                if self._stream:
-                    await self._send_events(generation, send)
-                else:
-                    body = await self._writer.next(generation)
-                    await Response(body, media_type="application/json")(scope, receive, send)
-            finally:
-                watch.cancel()
-
-    async def _abort_on_hang_up(self, receive: Receive, generation: Generation) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        self._dispatcher.abort(generation, ServerError("The client hung up.", 499))
-
-    async def _send_events(self, generation: Generation, send: Send) -> None:
-        writer = self._writer
-        events = writer.opening() + await writer.next(generation)
-        await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
-        try:
-            while not generation.done:
-                if events:
-                    await send({"type": "http.response.body", "body": events, "more_body": True})
-                events = await writer.next(generation)
-            events += writer.closing(generation)
-        except OctavoError as error:
-            events = b"data: %s\n\ndata: [DONE]\n\n" % error_body(error)[1]
-        await send({"type": "http.response.body", "body": events})
-
-
-def _parse(body: bytearray) -> Any:
-    def crowded(text: bytes | bytearray) -> bool:
-        return text.count(b"{") + text.count(b"[") > MAX_CONTAINERS
-
-    # The parser holds the GIL, and containers are what it is slow to make. Brackets in strings do not count.
-    if crowded(body) and crowded(re.sub(rb'"(?:[^"\\]++|\\.)*+"?', b"", body)):
-        raise RequestError(f"The body has more than {MAX_CONTAINERS} objects and arrays.")
-    try:
-        return from_json(body.removeprefix(b"\xef\xbb\xbf"))  # it refuses nesting past 200 levels
-    except ValueError as error:
-        raise RequestError(f"The body is not valid JSON: {error}.") from None
-
-
 def _json(value: Any) -> Response:
     return Response(encode(value), media_type="application/json")
-
-
-async def _handle(request: Request, error: Exception) -> Response:
-    if isinstance(error, HTTPException):
-        response = error_response(ServerError(error.detail, error.status_code))
-        response.headers.update(error.headers or {})
-        return response
-    if isinstance(error, ClientDisconnect):
-        error = ServerError("The client hung up.", 499)
-    return error_response(error if isinstance(error, OctavoError) else ServerError("The server failed."))

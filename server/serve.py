@@ -15,7 +15,7 @@ SILENT_CLIENT_SECONDS = 120
 
 def serve(settings: ServerSettings) -> None:
     if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("RANK") != "0":  # under torchrun, rank 0 serves
-        from ..engine.ranks import follow
+        from ..engine.parallel import follow
 
         follow(settings)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # until the server runs, there is nothing to drain

@@ -55,7 +55,7 @@ def _time(bench: Bench, calls: Sequence[Call]) -> tuple[float, Tensor]:
 
 def _ceilings(bench: Bench) -> dict[str, float]:
     size = 64 if bench.tiny else 8192
-    source, target, square = (bench.random(8, size, size), bench.random(8, size, size), bench.random(size, size))
+    source, target, square = bench.random(8, size, size), bench.random(8, size, size), bench.random(size, size)
     return {
         "copy_gb_per_s": 2 * source.nbytes / _time(bench, [lambda: target.copy_(source)[0, 0]])[0] / 1e9,
         "matmul_tflops": 2 * size**3 / _time(bench, [lambda: square @ square.T])[0] / 1e12,

@@ -72,7 +72,7 @@ def attention(
 ) -> Work:  # fmt: skip
     """Decode, as a graph runs it, or else a whole prompt. With `prefix`, every 64 rows start with the same pages."""
     if bench.tiny:
-        shape, sizes, prefix = (replace(shape, heads=4, kv_heads=1), [40] * len(sizes[:2]), min(prefix, PAGE_TOKENS))
+        shape, sizes, prefix = replace(shape, heads=4, kv_heads=1), [40] * len(sizes[:2]), min(prefix, PAGE_TOKENS)
     layout = plan_layout([shape] * bench.layers, cache_format, bench.dtype.itemsize)
     lengths, slots = np.array(sizes, np.int32), np.arange(len(sizes), dtype=np.int32)
     counts = lengths if prefill else np.ones_like(lengths)

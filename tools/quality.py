@@ -165,7 +165,7 @@ class Trial:
                         _spool(spool, row)
                         continue
                     # Normalized again in fp64, because fp32's rounding is near the KL of a good format.
-                    wanted, got = (_normalized(np.frombuffer(spool.read(row.nbytes), row.dtype)), _normalized(row))
+                    wanted, got = _normalized(np.frombuffer(spool.read(row.nbytes), row.dtype)), _normalized(row)
                     kl += float(np.sum(np.exp(wanted) * (wanted - got)))
                     same_top += int(wanted.argmax() == got.argmax())
                 skip = max(0, skip - len(chunk.chosen))

@@ -93,7 +93,7 @@ def load_tile(
         key_scales = tl.full([KEYS], 1, tl.float32)
         value_scales = key_scales
     else:
-        keys, values = (_unpack(key_rows, live, G.key_dim, G, DTYPE), _unpack(value_rows, live, G.value_dim, G, DTYPE))
+        keys, values = _unpack(key_rows, live, G.key_dim, G, DTYPE), _unpack(value_rows, live, G.value_dim, G, DTYPE)
         key_scales, value_scales = tl.load(scales), tl.load(scales + PAGE)
     if G.bits == 4:
         WORDS: tl.constexpr = G.key_dim // 4

@@ -150,7 +150,7 @@ def _read_kernel(
 ) -> None:  # fmt: skip
     """One KV head of one page."""
     head, token = tl.program_id(1), tl.program_id(0) * PAGE + tl.arange(0, PAGE)
-    page, live = (tl.load(table + slot.to(tl.int64) * stride + start // PAGE + tl.program_id(0)), token < tokens)
+    page, live = tl.load(table + slot.to(tl.int64) * stride + start // PAGE + tl.program_id(0)), token < tokens
     keys, values, key_scales, value_scales = load_tile(pool, (page,), head, start, live, G, k.dtype.element_ty)
     vector = token.to(tl.int64) * G.kv_heads + head
     store_rows(k + vector * G.key_dim, join_planes(keys) * key_scales[:, None], live, G.key_dim)

@@ -77,7 +77,7 @@ class MetaGpu(Device):
     def total_bytes(self):
         return 1 << 41
 
-    free_bytes, best_dtype = total_bytes, CudaDevice.best_dtype
+    free_bytes, better_dtypes = total_bytes, CudaDevice.better_dtypes
 
     def download(self, tensor):
         return torch.zeros(tensor.shape, dtype=tensor.dtype)

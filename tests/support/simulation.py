@@ -41,7 +41,7 @@ class Simulation:
         self.copy_chance = 0.7  # that a transfer moves one more page in a step
         self.device, self.host = {}, {}  # page -> {offset: (lane, digest)}
         self.tables, self.last_token, self.contexts = {}, {}, {}
-        self.owners, self.prompts, self.outputs, self.finished, self.cached, self.scored = ({}, {}, {}, {}, {}, {})
+        self.owners, self.prompts, self.outputs, self.finished, self.cached, self.scored = {}, {}, {}, {}, {}, {}
         self.unrun, self.results, self.transfers = deque(), deque(), []
         self.launched = self.run_count = self.grouped_steps = self.idle_steps = 0
 

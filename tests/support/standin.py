@@ -14,7 +14,7 @@ from dataclasses import fields
 
 import numpy as np
 from octavo.configs.checkpoint import Checkpoint
-from octavo.engine import process
+from octavo.engine import child, process
 from octavo.engine.messages import EngineInfo, Finish, Logprobs, Outputs, Stats
 
 
@@ -65,7 +65,7 @@ class StandIn:
         config = Checkpoint.find(settings.model).read_json("config.json")
         time.sleep(config.get("loading_seconds", 0))
         limits = config["vocab_size"], settings.max_model_len or 4096, settings.max_num_seqs or 256, 512
-        self.info = EngineInfo("cpu", "cpu", "float32", *limits, 1 << 20, 4096, 1000, 200, 32000, False)
+        self.info = EngineInfo("cpu", "cpu", "float32", "float32", *limits, 1 << 20, 4096, 1000, 200, 32000, False)
         self.sequences = {}
         self.steps = 0
 
@@ -101,7 +101,7 @@ class StandIn:
 
 if __name__ == "__main__":
     if sys.argv[1].isdigit():
-        process.host(StandIn)
+        child.host(StandIn)
     else:
         from octavo import cli
 

@@ -1,0 +1,55 @@
+"""`octavo generate`: one completion, from an engine of its own."""
+
+import asyncio
+import contextlib
+import sys
+from typing import Annotated
+
+from pydantic import ValidationError
+from typer import Argument, Option
+
+from ..configs.errors import OctavoError
+from ..configs.settings import EngineSettings
+from ..engine.process import EngineProcess
+from .params import SamplingParams, request_error
+from .serve import hide_torch
+from .terminal import MaxTokens, Temperature, show
+
+
+def generate(
+    settings: EngineSettings,
+    prompt: Annotated[str, Argument(metavar="PROMPT", help="The text to continue; - reads standard input.")],
+    as_chat: Annotated[bool, Option("--chat", help="Send PROMPT as a user's message.")] = False,
+    chat_template: Annotated[str | None, Option(help="A Jinja file to use with --chat.")] = None,
+    max_tokens: MaxTokens = 256,
+    temperature: Temperature = None,
+    top_p: Annotated[float | None, Option(min=0, max=1, help="By default, the model's.")] = None,
+    seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None,
+    stop: Annotated[list[str] | None, Option(help="End before this text. Repeatable.")] = None,
+) -> None:
+    try:
+        params = SamplingParams(max_tokens=max_tokens, temperature=temperature, top_p=top_p, seed=seed, stop=stop or [])
+        prompt = sys.stdin.read() if prompt == "-" else prompt
+        prompt.encode()
+    except ValidationError as error:
+        raise request_error(error) from None
+    except UnicodeError:
+        raise OctavoError("The prompt is not valid UTF-8.") from None
+    with contextlib.closing(EngineProcess(settings)) as engine:
+        hide_torch()
+        # Imported only now, while the engine loads.
+        from .dispatcher import Dispatcher
+        from .prompts import Prompter
+        from .protocol import Conversation, Message
+
+        async def stream(dispatcher: Dispatcher) -> None:
+            await dispatcher.start()
+            prompter, asked = dispatcher.prompter, Conversation(messages=[Message(role="user", content=prompt)])
+            job = prompter.chat(asked, params) if as_chat else prompter.completion(prompt, params)
+            with dispatcher.generate([job], stream=True) as generation:
+                while not generation.done:
+                    for delta in await generation.read():
+                        show(delta.parts.reasoning, delta.parts.content)
+            print()
+
+        asyncio.run(stream(Dispatcher(engine, Prompter(settings, chat_template), settings.model)))
