@@ -28,7 +28,7 @@ def imports(path):
             yield from ((f"{module}.{alias.name}", node.level > 0) for alias in node.names)
 
 
-@pytest.mark.parametrize("part", BELOW)
+@pytest.mark.parametrize("part", sorted(BELOW))
 def test_imports_are_relative_and_only_run_downward(part):
     own = [(path.name, *each) for path in sources(part) for each in imports(path) if each[0].startswith("octavo")]
     assert own
