@@ -4,13 +4,11 @@ import asyncio
 import json
 import re
 import secrets
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
-from itertools import pairwise
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import uvloop
 from rich.table import Table
 
@@ -21,13 +19,13 @@ from .charts import bar_chart
 from .client import Client, Exchange
 from .corpus import BUILT_IN, Reader, read_text
 from .output import progress_bar, table
+from .streams import Stream, summarize
 from .workloads import COPY_CUE, Corpus, Prompt, Workload, build_turns
 
 SETTLE_SECONDS = 1.2  # a server's threads may spin after its last request, on the cores that the next one needs
 WARM_UP = Workload(requests=2, concurrency=2, input_tokens=48, output_tokens=8)
 TOKENIZE_CHARACTERS = 4000
 CORPUS_CHARACTERS = 1 << 20
-PERCENTILES = (50, 90, 99)
 
 
 @dataclass(frozen=True)
@@ -49,30 +47,6 @@ class Server:
     client: Client
     fields: Mapping[str, Any]
     corpus: Corpus
-
-
-@dataclass(frozen=True)
-class Stream:
-    """One finished request. A chunk may hold several tokens, so the counts are the server's `usage`."""
-
-    sent: float
-    chunks: list[float]  # when each arrived
-    input_tokens: int
-    cached_tokens: int
-    output_tokens: int
-
-    @classmethod
-    def read(cls, exchange: Exchange) -> "Stream":
-        chunks, usage = [], {}
-        for arrived, event in exchange.events():
-            usage = event.get("usage") or usage
-            for choice in event.get("choices") or []:
-                if choice.get("text") or not choice.get("finish_reason") or not chunks:
-                    chunks.append(arrived)
-        if not chunks or "completion_tokens" not in usage:
-            raise OctavoError(f"{exchange.url} ended a stream without its usage, so tokens cannot be counted.")
-        cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
-        return cls(exchange.sent, chunks, usage.get("prompt_tokens", 0), cached, usage["completion_tokens"])
 
 
 def run(benchmark: Benchmark) -> dict[str, Any]:
@@ -175,54 +149,6 @@ async def _load(
         bodies = [encode(place, prompt) for place, prompt in enumerate(prompts)]
         turns.append([Stream.read(exchange) for exchange in await asyncio.gather(*map(send, bodies))])
     return turns
-
-
-def summarize(turns: Sequence[Sequence[Stream]]) -> dict[str, Any]:
-    streams = [stream for turn in turns for stream in turn]
-    seconds = sum(max(one.chunks[-1] for one in turn) - min(one.sent for one in turn) for turn in turns)
-    output_tokens = sum(stream.output_tokens for stream in streams)
-    return {
-        "requests": len(streams),
-        "seconds": seconds,
-        "input_tokens": sum(stream.input_tokens for stream in streams),
-        "cached_tokens": sum(stream.cached_tokens for stream in streams),
-        "output_tokens": output_tokens,
-        "output_tokens_per_s": output_tokens / seconds,
-        "decode_tokens_per_s": _decode_rate(streams),
-        "first_token_ms": _percentiles(stream.chunks[0] - stream.sent for stream in streams),
-        "inter_token_ms": _percentiles(
-            (stream.chunks[-1] - stream.chunks[0]) / (stream.output_tokens - 1)
-            for stream in streams
-            if stream.output_tokens > 1
-        ),
-        "inter_chunk_ms": _percentiles(b - a for stream in streams for a, b in pairwise(stream.chunks)),
-    }
-
-
-def _decode_rate(streams: Sequence[Stream]) -> float | None:
-    """While every stream is past its first token and none has ended, if there is such a time."""
-    start, end = max(one.chunks[0] for one in streams), min(one.chunks[-1] for one in streams)
-    if end <= start:
-        return None
-    # A stream's tokens after the first are taken as spread evenly over its chunks after the first.
-    shares = (sum(start < at <= end for at in one.chunks) / (len(one.chunks) - 1) for one in streams)
-    return sum(share * (one.output_tokens - 1) for share, one in zip(shares, streams, strict=True)) / (end - start)
-
-
-def _percentiles(seconds: Iterable[float]) -> dict[str, float]:
-    values = 1000 * np.fromiter(seconds, float)
-    return {f"p{rank}": float(np.percentile(values, rank)) for rank in PERCENTILES if len(values)}
-
-
-def resize(workloads: Mapping[str, Workload], **sizes: int | None) -> dict[str, Workload]:
-    """Requests that all ran at once still do when there are more of them."""
-    changes = {name: size for name, size in sizes.items() if size is not None}
-    resized = {}
-    for name, workload in workloads.items():
-        if workload.concurrency == workload.requests:
-            workload = replace(workload, concurrency=changes.get("requests", workload.requests))
-        resized[name] = replace(workload, **changes)
-    return resized
 
 
 def _rates(report: dict[str, Any]) -> dict[str, dict[str, float]]:

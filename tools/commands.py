@@ -10,6 +10,7 @@ from typer import Argument, BadParameter, Option
 from ..configs.errors import OctavoError
 from ..configs.settings import EngineSettings
 from .corpus import HELD_OUT
+from .output import show
 
 
 def _writable(path: Path | None) -> Path | None:
@@ -43,7 +44,6 @@ def plan(
 ) -> None:
     """Size a model and its cache from its config, and see what fits a GPU."""
     from . import plan as tool
-    from .output import show
 
     card = tool.find_gpu(gpu)
     if gpu_gb or gpu_bandwidth:
@@ -64,7 +64,6 @@ def quality(
 ) -> None:
     """Measure what the cache flags change: KL, top tokens, perplexity and the recall of planted facts."""
     from . import quality as tool
-    from .output import show
 
     report = tool.run(settings, reference, texts or (), length, passages, context, facts)
     show(report, as_json, tool.render(report))
@@ -84,7 +83,6 @@ def analyze(
 ) -> None:
     """Measure each layer's attention entropy and the damage of merging its KV heads, and fit layer budgets."""
     from . import analyze as tool
-    from .output import show
 
     settings = EngineSettings(model=model, revision=revision, device=device, dtype=dtype)
     report = tool.run(settings, texts or (), length, passages, keep)
@@ -109,7 +107,6 @@ def convert(
 ) -> None:
     """Write a GQA, MQA or hybrid checkpoint with fewer KV heads, and measure it on held-out text."""
     from . import convert as tool
-    from .output import show
 
     try:
         counts = [int(count) for count in kv_heads.replace(",", " ").split()]
@@ -148,13 +145,12 @@ def bench_serve(
 ) -> None:
     """Load servers with seeded workloads, and compare their throughput and latency."""
     from . import bench_serve as tool
-    from .output import show
-    from .workloads import WORKLOADS
+    from .workloads import WORKLOADS, resize
 
     names = [name.strip() for name in workload.split(",")]
     if unknown := [name for name in names if name not in WORKLOADS[size]]:
         raise OctavoError(f"There is no workload {unknown[0]!r}. Choose from {', '.join(WORKLOADS[size])}.")
-    workloads = tool.resize(
+    workloads = resize(
         {name: WORKLOADS[size][name] for name in names},
         requests=requests,
         concurrency=concurrency,
@@ -183,10 +179,10 @@ def bench_kernels(
     """Time each GPU kernel against the measured copy and matmul ceilings, torch, and FlashInfer if installed."""
     if rehearse:
         os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
-    from . import bench_kernels as tool
-    from .output import show
+    from . import bench_kernels, tuning
 
-    report = tool.run(tune, rehearse)
+    tool = tuning if tune else bench_kernels
+    report = tool.run(rehearse)
     show(report, as_json, tool.render(report))
     if tune and not rehearse:
-        tool.save(report)
+        tuning.save(report)

@@ -11,8 +11,6 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, zip_longest
 from pathlib import Path
 
-from tokenizers import Tokenizer
-
 from ..configs.checkpoint import Checkpoint
 from ..configs.errors import OctavoError
 
@@ -38,20 +36,15 @@ class Reader:
     """Cuts text files into passages of one checkpoint's tokens."""
 
     def __init__(self, checkpoint: Checkpoint, paths: Sequence[Path] = ()) -> None:
-        path = checkpoint.folder / "tokenizer.json"
-        try:
-            self.tokenizer = Tokenizer.from_file(str(path))
-        except Exception as error:  # the only kind that tokenizers raises
-            raise OctavoError(f"Cannot read {path}: {error}") from None
-        self.tokenizer.no_truncation()
-        self.tokenizer.no_padding()
-        self.paths = paths or BUILT_IN
+        from ..server.tokenizer import Tokenizer  # imports transformers, which `octavo plan` does without
+
+        self.tokenizer, self.paths = Tokenizer(checkpoint), paths or BUILT_IN
         # What every prompt starts with: BOS, if the model has one.
         marked = self.tokenizer.encode("a")
-        self.opening = marked.ids[: marked.special_tokens_mask.index(0)]
+        self.opening = marked[: marked.index(self.encode("a")[0])]
 
     def encode(self, text: str) -> list[int]:
-        return self.tokenizer.encode(text, add_special_tokens=False).ids
+        return self.tokenizer.encode(text, add_special_tokens=False)
 
     def tokens(self, most: int) -> Iterator[list[int]]:
         """Of each file."""

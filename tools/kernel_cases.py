@@ -3,7 +3,7 @@
 import importlib
 import importlib.util
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -12,16 +12,14 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ..configs.layout import AttentionShape, CacheLayout, plan_layout
+from ..configs.layout import AttentionShape, plan_layout
 from ..configs.retention import PAGE_TOKENS, Retention, pages_for
 from ..configs.settings import CacheFormat
 from ..configs.tensors import FP8_BLOCK
 from ..kernels.backend import Batch, Bucket, Draws, ExactParts, Matrix, Region, Rope, Rows
-from ..kernels.gpu.backend import TritonBackend
-from ..kernels.gpu.launches import SUFFIXES, Entries
+from ..kernels.gpu.launches import SUFFIXES
+from .kernel_bench import GQA, Bench, Call
 
-Call = Callable[[], Tensor]
-GQA = AttentionShape(32, 8, 128, 128, Retention())
 MLA = AttentionShape(16, 1, 64, 512, Retention(), latent=True)
 K = 1024
 
@@ -37,33 +35,8 @@ class Work(NamedTuple):
 class Case(NamedTuple):
     kernel: str
     size: str
-    build: Callable[["Bench"], Work]
+    build: Callable[[Bench], Work]
     entry: str | None = None  # the launch table's entry that this case tunes
-
-
-@dataclass
-class Bench:
-    """On a CPU everything shrinks, so that the interpreter can rehearse it."""
-
-    device: torch.device
-    entries: Entries | None = None
-    tiny: bool = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.tiny = self.device.type == "cpu"
-        self.dtype, self.layers = (torch.float32, 1) if self.tiny else (torch.bfloat16, 4)
-
-    def random(self, *shape: int) -> Tensor:
-        return torch.randn(shape, dtype=self.dtype, device=self.device)
-
-    def put(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array.astype(np.int32)).to(self.device)
-
-    def backend(self, layout: CacheLayout | None = None) -> TritonBackend:
-        return TritonBackend(self.device, self.dtype, layout or plan_layout([GQA], "auto", 2), self.entries)
-
-    def arena(self, pages: int, layout: CacheLayout) -> Tensor:
-        return self.random(pages, layout.page_bytes // self.dtype.itemsize).view(torch.uint8)
 
 
 def attention(

@@ -73,7 +73,7 @@ def run(
     reader = Reader(candidate.checkpoint, texts)
     if reference and (
         original.model.vocab_size != candidate.model.vocab_size
-        or Reader(original.checkpoint).tokenizer.get_vocab() != reader.tokenizer.get_vocab()
+        or Reader(original.checkpoint).tokenizer.pretrained.get_vocab() != reader.tokenizer.pretrained.get_vocab()
     ):
         raise OctavoError(f"{reference} has another vocabulary, so its predictions cannot be compared.")
     passages = reader.passages(length, count)

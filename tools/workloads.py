@@ -2,8 +2,8 @@
 
 import math
 import random
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -43,6 +43,17 @@ WORKLOADS = {
         "turns": Workload(24, 2, 16384, 32, turns=3),
     },
 }
+
+
+def resize(workloads: Mapping[str, Workload], **sizes: int | None) -> dict[str, Workload]:
+    """Requests that all ran at once still do when there are more of them."""
+    changes = {name: size for name, size in sizes.items() if size is not None}
+    resized = {}
+    for name, workload in workloads.items():
+        if workload.concurrency == workload.requests:
+            workload = replace(workload, concurrency=changes.get("requests", workload.requests))
+        resized[name] = replace(workload, **changes)
+    return resized
 
 
 class Prompt(NamedTuple):

@@ -102,7 +102,7 @@ def test_the_context_is_fitted_to_the_pool(tiny):
     assert start(tiny("mistral"), kv_cache_tokens=400).info.max_model_len == 4096  # its window fits
     with pytest.raises(OctavoError, match=r"200 tokens needs .* enough for 128"):
         start(tiny("llama"), kv_cache_tokens=100, max_model_len=200)
-    with pytest.raises(OctavoError, match="over the model's 4096"):
+    with pytest.raises(OctavoError, match="over the model's context of 4096"):
         start(tiny("llama"), max_model_len=5000)
     with pytest.raises(OctavoError, match="is left beside the model"):
         start(tiny("llama"), kv_cache_tokens=1 << 40)

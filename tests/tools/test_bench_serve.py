@@ -7,8 +7,9 @@ from xml.etree import ElementTree
 import pytest
 from octavo.configs.errors import OctavoError
 from octavo.tools import bench_serve
-from octavo.tools.bench_serve import Benchmark, Stream, summarize
-from octavo.tools.workloads import WORKLOADS, Corpus, Workload, build_turns
+from octavo.tools.bench_serve import Benchmark
+from octavo.tools.streams import Stream, summarize
+from octavo.tools.workloads import WORKLOADS, Corpus, Workload, build_turns, resize
 
 CORPUS = Corpus(range(10, 50_010), copy_cue=[1, 2, 3])
 
@@ -129,6 +130,6 @@ def test_a_bad_url_is_named(url):
 
 
 def test_more_requests_still_run_at_once_unless_told_otherwise():
-    resized = bench_serve.resize(WORKLOADS["cpu"], requests=41, concurrency=None)
+    resized = resize(WORKLOADS["cpu"], requests=41, concurrency=None)
     assert (resized["chat"].concurrency, resized["single"].concurrency) == (41, 1)
-    assert bench_serve.resize(WORKLOADS["cpu"], requests=41, concurrency=7)["chat"].concurrency == 7
+    assert resize(WORKLOADS["cpu"], requests=41, concurrency=7)["chat"].concurrency == 7
