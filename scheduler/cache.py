@@ -9,10 +9,12 @@ from .pool import Pool
 from .prefix import ABSENT, DEVICE, Hit, Node, PrefixIndex, page_key
 from .sequence import Sequence
 
+WORTH_A_STEP = 8  # tokens that a sequence would rather copy in the next step than compute in this one
+
 
 class Room(Enum):
     NOW = auto()
-    SOON = auto()  # once a transfer ends
+    SOON = auto()  # once a transfer or a step ends
     NONE = auto()  # not before a sequence gives pages up
 
 
@@ -47,9 +49,12 @@ class PageCache:
             return hit if self.offload.pays(loads, hit.tokens - near.tokens) else near
         return hit
 
-    def admit(self, sequence: Sequence, slot: int, reserved: int) -> Room:
+    def admit(self, sequence: Sequence, slot: int, reserved: int, may_wait: bool) -> Room:
         """Gives a sequence its cached prefix, if all of its tokens fit beside `reserved` pages."""
         hit = self.lookup(sequence)
+        waits = may_wait and not self.whole_pages
+        if waits and self.index.gain_by_waiting(hit, sequence.tokens, sequence.reusable) >= WORTH_A_STEP:
+            return Room.SOON
         need = reserved + sum(rule.peak_pages(len(sequence.tokens), self.chunk) for rule in self.lanes)
         if hit.tokens % PAGE_TOKENS and not self._fits(hit, need + len(self.lanes)):
             # A page that is copied in part is held beside its copy for a moment. Go without.

@@ -2,7 +2,7 @@
 
 from array import array
 from bisect import bisect_left, insort
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
 from ..configs.retention import PAGE_TOKENS, Retention
@@ -28,6 +28,15 @@ class Node:
             child = self.children[key] = Node(self, key, len(self.pages[DEVICE]))
             insort(self.keys, key)
         return child
+
+    def closest_child(self, key: bytes, excluded: Container["Node"] = ()) -> tuple[int, "Node"]:
+        """The most tokens that a child has in common with `key`, and that child."""
+        place, overlaps = bisect_left(self.keys, key), [(0, self)]
+        for side in (range(place - 1, -1, -1), range(place, len(self.keys))):
+            children = (self.children[self.keys[at]] for at in side)
+            if nearest := next((child for child in children if child not in excluded), None):
+                overlaps.append((_common_tokens(key, nearest.key), nearest))
+        return max(overlaps, key=lambda overlap: overlap[0])
 
     def detach(self) -> None:
         if parent := self.parent:
@@ -94,6 +103,14 @@ class PrefixIndex:
                 best = end
         return Hit(nodes[: -(-best // PAGE_TOKENS)], best)
 
+    def gain_by_waiting(self, hit: Hit, tokens: array, limit: int) -> int:
+        """The further tokens that a hit of a page or more could copy, once the step being built has run."""
+        whole, part = divmod(hit.tokens, PAGE_TOKENS)
+        if not whole:
+            return 0
+        common, closest = hit.nodes[whole - 1].closest_child(page_key(tokens, whole, limit))
+        return common - part if closest in self.unwritten else 0
+
     def _walk(self, owner: tuple[str, str], tokens: array, limit: int) -> Iterator[tuple[Node, int]]:
         """Each node on the tokens' path, with the number of tokens matched so far."""
         tenant = self.tenants.children.get(_name_key(owner[0]))
@@ -103,11 +120,7 @@ class PrefixIndex:
         while (index + 1) * PAGE_TOKENS <= limit and (child := node.children.get(page_key(tokens, index, limit))):
             node, index = child, index + 1
             yield node, index * PAGE_TOKENS
-        key = page_key(tokens, index, limit)
-        place = bisect_left(node.keys, key)
-        neighbours = (node.children[other] for other in node.keys[max(place - 1, 0) : place + 1])
-        overlaps = [(_common_tokens(key, other.key), other) for other in neighbours if other not in self.unwritten]
-        common, closest = max(overlaps, key=lambda overlap: overlap[0], default=(0, node))
+        common, closest = node.closest_child(page_key(tokens, index, limit), self.unwritten)
         if common:
             yield closest, index * PAGE_TOKENS + common
 

@@ -187,7 +187,9 @@ class Scheduler:
                 return
             # A page for each running sequence, or the newcomer would soon be preempted again.
             reserved = sum(map(cache.owed, behind)) + len(self.running) * len(cache.lanes)
-            if (room := cache.admit(sequence, self._free_slots[-1], reserved)) is not Room.NOW:
+            # A step that is a quarter full is bound by arithmetic, so ending it early costs nothing.
+            may_wait = 4 * budget <= 3 * self.limits.max_tokens
+            if (room := cache.admit(sequence, self._free_slots[-1], reserved, may_wait)) is not Room.NOW:
                 self._refused = (sequence, cache.available) if room is Room.NONE else None
                 return
             del self.waiting.sequences[0], self._free_slots[-1]

@@ -44,6 +44,22 @@ def test_a_burst_on_a_cold_prefix_computes_it_once():
     assert simulation.scheduler.computed_tokens == 8192 + 64 * 5
 
 
+def test_a_burst_also_computes_once_the_part_of_a_page_that_its_prefix_ends_in():
+    simulation = simulate(pages=200, max_rows=16, max_tokens=1024)
+    for question in range(16):
+        add(simulation, [*text(1500), 1000 + question, *text(29, seed=1)], max_tokens=1)
+    simulation.drain()
+    assert simulation.scheduler.computed_tokens == 1500 + 16 * 30
+
+
+def test_pages_of_the_same_step_do_not_hide_a_cached_start():
+    simulation = simulate(max_tokens=1024)
+    cached(simulation, text(20) + text(40, seed=1))
+    requests = [add(simulation, [*text(20), 1000 + question, *text(40, seed=2)]) for question in range(6)]
+    simulation.drain()
+    assert [simulation.cached[request] for request in requests] == [20] * 6
+
+
 @pytest.mark.parametrize(("length", "common", "hit"), [(100, 100, 99), (64, 64, 63), (100, 45, 45), (100, 1, 1)])
 def test_a_hit_runs_to_the_token_and_leaves_one(length, common, hit):
     simulation = simulate()
