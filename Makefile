@@ -11,7 +11,10 @@ OLD_TRITON := $(VENV)/triton-3.6
 # gpu-check installs nothing: it takes the Python it is given, or else the venv's if there is one.
 CHECK_PYTHON := $(if $(filter file,$(origin PYTHON)),$(or $(wildcard $(BIN)/python),$(PYTHON)),$(PYTHON))
 
-.PHONY: serve test lint test-triton-3.6 compile-matrix clients soak gpu-check gpu-rehearsal gpu-wheels
+.PHONY: help serve test lint test-triton-3.6 compile-matrix clients soak gpu-check gpu-rehearsal gpu-wheels
+
+help:
+	@echo "make serve, test or lint. docs/install.md lists the other targets."
 
 serve: $(VENV)/.runtime
 	$(BIN)/octavo serve $(or $(MODEL),HuggingFaceTB/SmolLM2-135M-Instruct) $(ARGS)

@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from .server.llm import LLM
     from .server.params import SamplingParams
 
+__version__ = "0.1.0"
 __all__ = ["LLM", "OctavoError", "SamplingParams"]
 _HOMES = {"LLM": "server.llm", "OctavoError": "configs.errors", "SamplingParams": "server.params"}
 

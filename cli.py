@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import logging
+import os
 import sys
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, get_args, get_origin
@@ -10,6 +11,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 import typer
 from pydantic.fields import FieldInfo
 
+from . import __version__
 from .configs.errors import OctavoError
 from .configs.loading import is_list, load_settings
 from .configs.log import show_log
@@ -36,7 +38,7 @@ def main() -> None:
     show_log(logging.INFO)
     try:
         _application(sys.argv[1:])(prog_name="octavo")
-    except OctavoError as error:
+    except (OctavoError, OSError) as error:
         sys.exit(f"octavo: {error}")
 
 
@@ -52,6 +54,7 @@ def _application(arguments: list[str]) -> typer.Typer:
         )
 
     root = group("Octavo: a paged KV-cache inference server.")
+    root.callback()(_root_flags)
     groups = {name: group(summary) for name, summary in GROUPS.items()}
     for name, (target, summary) in COMMANDS.items():
         words = name.split()
@@ -67,6 +70,18 @@ def _application(arguments: list[str]) -> typer.Typer:
     return root
 
 
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"octavo {__version__}")
+        raise typer.Exit
+
+
+def _root_flags(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    pass
+
+
 def _with_flags(function: Callable[..., Any]) -> Callable[..., Any]:
     """The same function, taking flags in place of its settings parameter."""
     own = dict(inspect.signature(function, eval_str=True).parameters)
@@ -77,17 +92,24 @@ def _with_flags(function: Callable[..., Any]) -> Callable[..., Any]:
     else:
         return function
 
-    def command(config: str | None, **values: Any) -> None:
-        flags = {field: values.pop(field) for field in schema.model_fields}
-        function(**{name: load_settings(schema, flags, config)}, **values)
+    following = next((name for name, parameter in own.items() if parameter.default is parameter.empty), None)
 
-    # MODEL may be left to --config unless another argument follows it.
-    required = any(parameter.default is parameter.empty for parameter in own.values())
+    def command(config: str | None, model_flag: str | None, **values: Any) -> None:
+        flags = {field: values.pop(field) for field in schema.model_fields}
+        if following and values[following] is None:  # a lone argument is this one, if MODEL comes from elsewhere
+            if flags["model"] is None or not (config or model_flag or os.environ.get("OCTAVO_MODEL")):
+                raise typer.BadParameter(f"Give MODEL and {following.upper()}.")
+            values[following], flags["model"] = flags["model"], None
+        if model_flag and flags["model"] not in (None, model_flag):
+            raise typer.BadParameter("Give either MODEL or --model.")
+        function(**{name: load_settings(schema, flags | {"model": model_flag or flags["model"]}, config)}, **values)
+
     model = typer.Argument(metavar="MODEL", help=schema.model_fields["model"].description)
-    config = typer.Option(metavar="FILE", help="A YAML file of these flags, or a preset's name.")
+    config = typer.Option(metavar="FILE", envvar="OCTAVO_CONFIG", help="A YAML file of settings, or a preset's name.")
     parameters = [
-        _parameter("model", Annotated[str | None, model], inspect.Parameter.empty if required else None),
-        *(parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in own.values()),
+        _parameter("model", Annotated[str | None, model]),
+        *(_parameter(key, each.annotation, None if key == following else each.default) for key, each in own.items()),
+        _parameter("model_flag", Annotated[str | None, typer.Option("--model", hidden=True)]),  # as vLLM has it
         _parameter("config", Annotated[str | None, config]),
         *(_flag(key, field) for key, field in schema.model_fields.items() if key != "model"),
     ]
@@ -110,7 +132,3 @@ def _flag(name: str, field: FieldInfo) -> inspect.Parameter:
 
 def _parameter(name: str, annotation: Any, default: Any = None) -> inspect.Parameter:
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
-
-
-if __name__ == "__main__":
-    main()

@@ -2,7 +2,7 @@
 
 octavo convert HuggingFaceTB/SmolLM2-135M-Instruct hybrid --save 0.15
 octavo analyze HuggingFaceTB/SmolLM2-135M-Instruct --json > analysis.json
-python benchmarks/cache_quality.py hybrid analysis.json docs/kv-cache.svg
+python benchmarks/cache_quality.py hybrid analysis.json docs/images/kv-cache.svg
 """
 
 import json
@@ -28,7 +28,7 @@ def main(hybrid: str, analysis: str, chart: str) -> None:
         "int4": {"kv_cache_dtype": "int4"},
         "budgets, fitted": {"layer_budgets": budgets["fitted"]},
         "budgets, uniform": {"layer_budgets": budgets["uniform"]},
-        "budgets, 0.1:0.3:0.6": {"layer_budgets": [0.1, 0.3, 0.6], "layer_budget_total": 3 * budgets["uniform"][0]},
+        "budgets, 0.1,0.3,0.6": {"layer_budgets": [0.1, 0.3, 0.6], "layer_budget_total": 3 * budgets["uniform"][0]},
         "fitted budgets + int8": {"layer_budgets": budgets["fitted"], "kv_cache_dtype": "int8"},
         "hybrid heads": {"model": hybrid},
     }
@@ -75,4 +75,4 @@ def draw(points: dict[str, tuple[float, float]], path: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(*sys.argv[1:]) if len(sys.argv) == 4 else sys.exit(__doc__)

@@ -16,7 +16,7 @@ from octavo import LLM, SamplingParams
 from octavo.tools.corpus import BUILT_IN, read_text
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-OCTAVO = [sys.executable, "-P", "-m", "octavo.cli"]
+OCTAVO = [sys.executable, "-P", "-m", "octavo"]
 TOKENS, PROMPT_CHARACTERS, SIZES = 32, 400, (1, 10)
 SETTINGS: dict[str, dict[str, Any]] = {
     "default": {},

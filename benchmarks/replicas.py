@@ -100,7 +100,7 @@ def measure(program: str, policy: str, replicas: list[str], path: str, turns: li
 def main(program: str, model: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
     # Either replica could hold every conversation, so round-robin loses nothing to eviction.
     tokens = 2 * WORKLOAD.requests * WORKLOAD.input_tokens
-    replica = [sys.executable, "-P", "-m", "octavo.cli", "serve", model, "--kv-cache-tokens", str(tokens)]
+    replica = [sys.executable, "-P", "-m", "octavo", "serve", model, "--kv-cache-tokens", str(tokens)]
     with serving(*replica) as first, serving(*replica) as second:
         text = "\n\n".join(path.read_text(encoding="utf-8") for path in BUILT_IN)
         ids = call(f"{first}/tokenize", {"prompt": text, "add_special_tokens": False})["tokens"]

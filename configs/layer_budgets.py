@@ -12,7 +12,7 @@ SINK_TOKENS = 4  # attention that has nowhere to go lands on these; without them
 
 
 def apply_layer_budgets(settings: EngineSettings, shapes: list[AttentionShape]) -> list[AttentionShape]:
-    if not (budgets := _band_tokens(settings)):
+    if not (budgets := band_tokens(settings)):
         return shapes
     if len(budgets) > len(shapes):
         raise OctavoError(f"--layer-budgets has {len(budgets)} bands, and the model {len(shapes)} layers.")
@@ -27,7 +27,7 @@ def apply_layer_budgets(settings: EngineSettings, shapes: list[AttentionShape]) 
     ]
 
 
-def _band_tokens(settings: EngineSettings) -> list[int]:
+def band_tokens(settings: EngineSettings) -> list[int]:
     budgets, total = settings.layer_budgets, settings.layer_budget_total
     if total is not None:
         if not math.isclose(sum(budgets), 1, abs_tol=0.02):
@@ -39,7 +39,7 @@ def _band_tokens(settings: EngineSettings) -> list[int]:
         raise OctavoError("--layer-budgets takes whole tokens, or shares together with --layer-budget-total.")
     if impossible := [budget for budget in budgets if not SINK_TOKENS < budget < UNBOUNDED]:
         raise OctavoError(
-            f"--layer-budgets gives a band {impossible[0]:g} tokens. Each needs its {SINK_TOKENS} sink tokens "
+            f"--layer-budgets gives a band a budget of {impossible[0]:g}. Each needs its {SINK_TOKENS} sink tokens "
             f"and a recent one, and takes fewer than {UNBOUNDED}."
         )
     return [int(budget) for budget in budgets]

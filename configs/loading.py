@@ -10,6 +10,7 @@ import yaml
 from pydantic import TypeAdapter, ValidationError
 
 from .errors import OctavoError
+from .log import log
 from .server import ServerSettings
 from .settings import EngineSettings
 
@@ -31,6 +32,10 @@ def load_settings(schema: type[Settings], flags: Mapping[str, Any], config: str 
     names |= {f"no_{name}": name for name, field in fields.items() if field.annotation is bool}
 
     variables = {key: f"OCTAVO_{key.upper()}" for key in names}
+    for name in os.environ.keys() - variables.values():
+        # Not an error: others set variables with this prefix too, as Kubernetes does for a service.
+        if name.upper().startswith("OCTAVO_") and (near := difflib.get_close_matches(name[7:].lower(), names, 1, 0.8)):
+            log.warning("%a is not a setting, and is ignored. The nearest is %s.", name, variables[near[0]])
     sources = [
         _read_config(config) if config else [],
         [Given(key, os.environ[name], name) for key, name in variables.items() if os.environ.get(name)],
@@ -49,6 +54,8 @@ def load_settings(schema: type[Settings], flags: Mapping[str, Any], config: str 
     chosen = {name: given for name, given in chosen.items() if name in schema.model_fields}
     if "model" not in chosen:
         raise OctavoError("Name a model: a hub name or a folder, as MODEL or as `model` in --config.")
+    if (model := str(chosen["model"].value)) in _presets() and not Path(model).is_dir():
+        raise OctavoError(f"{model} is a preset. Give it as --config {model}.")
 
     values = {}
     for name, (key, value, origin) in chosen.items():
@@ -85,9 +92,12 @@ def _dashed(key: str) -> str:
     return key.replace("_", "-")
 
 
+def _presets() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(PRESETS.glob("*.yaml"))}
+
+
 def _read_config(name: str) -> Iterator[Given]:
-    presets = {path.stem: path for path in sorted(PRESETS.glob("*.yaml"))}
-    path = Path(name).expanduser()
+    presets, path = _presets(), Path(name).expanduser()
     if not path.is_file() and name in presets:
         path = presets[name]
     try:

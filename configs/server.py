@@ -1,12 +1,25 @@
 """The settings that only `octavo serve` has."""
 
+import re
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from .settings import EngineSettings
 
 ToolFormatName = Literal["hermes", "llama3_json", "mistral", "mistral_v11", "deepseek_v3", "deepseek_v31"]
+
+
+def _check_key(key: str) -> str:
+    if not re.fullmatch("[!-~]+", key):
+        raise ValueError("A key must be printable ASCII, with no space")
+    return key
+
+
+def _as_browsers_send(origin: str) -> str:
+    if not (found := re.fullmatch(r"(\*|null|[a-z][a-z0-9+.-]*://[^/\s]+)/?", origin.lower())):
+        raise ValueError("An origin is `*`, or a scheme and host such as https://example.com")
+    return re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", found[1])
 
 
 class ServerSettings(EngineSettings):
@@ -15,14 +28,14 @@ class ServerSettings(EngineSettings):
     host: str = Field(default="127.0.0.1", min_length=1, description="The address to listen on.")
     port: int = Field(default=8000, ge=0, le=65535, description="The port. 0 picks a free one.")
     served_model_name: str | None = Field(default=None, description="The name that requests use. By default, MODEL.")
-    api_key: list[Annotated[str, Field(pattern=r"^[!-~]+$")]] = Field(
+    api_key: list[Annotated[str, AfterValidator(_check_key)]] = Field(
         default=[],
         repr=False,
         description="A key that requests must carry. Each key has its own prefix cache. Repeatable.",
     )
     auth: bool = Field(default=True, description="Beyond loopback, generate a key if none is given.")
     public_metrics: bool = Field(default=False, description="Serve /metrics without a key.")
-    allowed_origins: list[str] = Field(
+    allowed_origins: list[Annotated[str, AfterValidator(_as_browsers_send)]] = Field(
         default=[], description="A web origin whose pages may call the API, or `*`. Repeatable."
     )
     chat_template: str | None = Field(

@@ -1,6 +1,7 @@
 """Constrained output: llguidance says which tokens a sequence may take next."""
 
 import functools
+import re
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -111,5 +112,8 @@ class Grammars:
 
 def _check(matcher: "LLMatcher") -> None:
     if matcher.is_error():
-        reason = matcher.get_error().strip().partition("\n")[0][:300]
+        # Positions and indented quotations refer to a grammar that the caller never saw.
+        first, *others = matcher.get_error().strip().splitlines()
+        causes = [line.removeprefix("error:") for line in others if line.startswith("error:")]
+        reason = re.sub(r"^at \d+\(\d+\): ", "", first)[:300] + "".join(causes[-1:])[:200]
         raise RequestError(f"The output constraint cannot be used: {reason}", "response_format")

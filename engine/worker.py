@@ -45,9 +45,10 @@ class Worker:
         self.max_draft_rows = min(MAX_DRAFT_ROWS, limits.rows) if settings.speculation else 0
         weights = weight_bytes(model, dtype.itemsize, shard, keep_fp8=backend == "triton")
         if weights > (room := self._room(self._free_at_start)):
+            advice = "Spread them with --tensor-parallel-size, or pick a smaller or FP8" if on_gpu else "Pick a smaller"
             raise OctavoError(
                 f"The model's weights need {size_text(weights)}, and {device.name} has {size_text(room)} to give. "
-                "Spread them with --tensor-parallel-size, or pick a smaller or FP8 checkpoint."
+                f"{advice} checkpoint."
             )
         self.runner = Runner(self._load(blueprint, backend, dtype), layout, device, limits, longest)
         least([0])  # waits for the other ranks, without the time limit of the model's own collectives

@@ -31,7 +31,8 @@ class Node:
 
     def closest_child(self, key: bytes, excluded: Container["Node"] = ()) -> tuple[int, "Node"]:
         """The most tokens that a child has in common with `key`, and that child."""
-        place, overlaps = bisect_left(self.keys, key), [(0, self)]
+        place = bisect_left(self.keys, key)
+        overlaps: list[tuple[int, Node]] = [(0, self)]
         for side in (range(place - 1, -1, -1), range(place, len(self.keys))):
             children = (self.children[self.keys[at]] for at in side)
             if nearest := next((child for child in children if child not in excluded), None):

@@ -12,18 +12,18 @@ from typing import Annotated, Any
 from typer import Option
 
 from ..configs.errors import OctavoError
-from .terminal import MaxTokens, Temperature, show
+from .terminal import Temperature, read_input_as_text, server_root, show
 
 
 def chat(
     url: Annotated[str, Option(help="The server.")] = "http://127.0.0.1:8000",
     api_key: Annotated[str | None, Option(envvar="OCTAVO_API_KEY", help="The server's key.")] = None,
     system: Annotated[str | None, Option(help="A system message.")] = None,
-    max_tokens: MaxTokens = None,
+    max_tokens: Annotated[int | None, Option(min=1, help="The most tokens in a reply.")] = None,
     temperature: Temperature = None,
 ) -> None:
     """Chat with a running server. Ctrl-C stops a reply, /clear starts again, and Ctrl-D leaves."""
-    url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1") + "/v1"
+    url = f"{server_root(url)}/v1"
     key = (api_key or "").split(",")[0].strip()
     model = json.loads(b"".join(_lines(f"{url}/models", key)))["data"][0]["id"]
     options = {"model": model, "max_tokens": max_tokens, "temperature": temperature, "stream": True}
@@ -32,6 +32,8 @@ def chat(
         import readline  # noqa: F401 - importing it gives input() line editing
 
         show("", f"Chatting with {model}.\n")
+    else:
+        read_input_as_text()
     while True:
         try:
             line = input("> " if sys.stdin.isatty() else "").strip()
@@ -61,6 +63,8 @@ def _lines(url: str, key: str, body: dict[str, Any] | None = None) -> Iterator[b
         with urllib.request.urlopen(request) as response:
             yield from response
     except urllib.error.HTTPError as error:
+        if error.code == 401:
+            raise OctavoError(f"{url} needs a valid key. Give it as --api-key or OCTAVO_API_KEY.") from None
         with contextlib.suppress(ValueError, LookupError, TypeError):
             raise OctavoError(json.load(error)["error"]["message"]) from None
         raise OctavoError(f"{url} answered {error.code}.") from None

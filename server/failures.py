@@ -8,6 +8,7 @@ from ..configs.errors import OctavoError, ServerError
 from .responses import encode
 
 TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+NO_ROUTE = "There is no such route. /openapi.json lists them, such as /v1/chat/completions and /v1/completions."
 HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}
 
 
@@ -25,7 +26,9 @@ def hang_up() -> ServerError:
 
 async def handle(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        response = error_response(ServerError(error.detail, error.status_code))
+        response = error_response(
+            ServerError(NO_ROUTE if error.status_code == 404 else error.detail, error.status_code)
+        )
         response.headers.update(error.headers or {})
         return response
     if isinstance(error, ClientDisconnect):

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import sys
+from dataclasses import replace
 from typing import Annotated
 
 from pydantic import ValidationError
@@ -13,7 +14,9 @@ from ..configs.settings import EngineSettings
 from ..engine.process import EngineProcess
 from .params import SamplingParams, request_error
 from .serve import hide_torch
-from .terminal import MaxTokens, Temperature, show
+from .terminal import Temperature, read_input_as_text, show
+
+MAX_TOKENS = 256
 
 
 def generate(
@@ -21,7 +24,7 @@ def generate(
     prompt: Annotated[str, Argument(metavar="PROMPT", help="The text to continue; - reads standard input.")],
     as_chat: Annotated[bool, Option("--chat", help="Send PROMPT as a user's message.")] = False,
     chat_template: Annotated[str | None, Option(help="A Jinja file to use with --chat.")] = None,
-    max_tokens: MaxTokens = 256,
+    max_tokens: Annotated[int | None, Option(min=1, help=f"The most to generate.  [default: {MAX_TOKENS}]")] = None,
     temperature: Temperature = None,
     top_p: Annotated[float | None, Option(min=0, max=1, help="By default, the model's.")] = None,
     seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None,
@@ -29,7 +32,9 @@ def generate(
 ) -> None:
     try:
         params = SamplingParams(max_tokens=max_tokens, temperature=temperature, top_p=top_p, seed=seed, stop=stop or [])
-        prompt = sys.stdin.read() if prompt == "-" else prompt
+        if prompt == "-":
+            read_input_as_text()
+            prompt = sys.stdin.read()
         prompt.encode()
     except ValidationError as error:
         raise request_error(error) from None
@@ -46,6 +51,8 @@ def generate(
             await dispatcher.start()
             prompter, asked = dispatcher.prompter, Conversation(messages=[Message(role="user", content=prompt)])
             job = prompter.chat(asked, params) if as_chat else prompter.completion(prompt, params)
+            if max_tokens is None:  # the default gives way to a short context
+                job = replace(job, sampling=replace(job.sampling, max_tokens=min(job.sampling.max_tokens, MAX_TOKENS)))
             with dispatcher.generate([job], stream=True) as generation:
                 while not generation.done:
                     for delta in await generation.read():

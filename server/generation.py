@@ -59,6 +59,7 @@ class Choice:
         self.count = 0
         self.last_token_at = 0.0
         self.finish_reason: str | None = None
+        self.stop_reason: str | int | None = None  # the request's own stop string or id that ended it
         self.logprobs: list[Logprobs] = []
         self._piece = tokenizer.piece
         self._decoder = utf8_decoder()
@@ -89,9 +90,11 @@ class Choice:
                 text, stop, _ = self._stops.feed(text, armed=self.count > job.sampling.min_tokens)
                 if stop:
                     self._text.append(text + stop if job.params.include_stop_str_in_output else text)
-                    self.finish_reason = "stop"
+                    self.finish_reason, self.stop_reason = "stop", stop
                     return True
             self._text.append(text)
+        if ends_with_stop_id and tokens and tokens[-1] in job.params.stop_token_ids:
+            self.stop_reason = tokens[-1]
         return False
 
     def finish(self, reason: str) -> None:

@@ -92,7 +92,8 @@ class Lifecycle:
         if self._deadline or not self._api.loaded.is_set():
             self._watching.cancel()
             return
-        log.info("Shutting down, after %d open sequences.", self._dispatcher.open_choices)
+        waiting = f" Open requests get {self._settings.drain_timeout:g} s; a second signal ends them now."
+        log.info("Shutting down.%s", waiting if self._dispatcher.open_choices else "")
         self._deadline = time.monotonic() + self._settings.drain_timeout
         self._server.should_exit = True
 
@@ -100,7 +101,7 @@ class Lifecycle:
         dispatcher, metrics = self._dispatcher, self._dispatcher.metrics
         gc.freeze()  # the libraries' objects would make every full collection slow
         await dispatcher.start()
-        for line in summary(self._settings.model, dispatcher, self._generated_key, *self._listener.getsockname()[:2]):
+        for line in summary(self._settings, dispatcher, self._generated_key, *self._listener.getsockname()[:2]):
             log.info(line)
         self._api.loaded.set()
         computed, stalled = 0, 0.0

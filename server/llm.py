@@ -33,6 +33,7 @@ Result = TypeVar("Result")
 @dataclass(frozen=True, slots=True)
 class Logprob:
     logprob: float
+    rank: int | None  # from 1, among the likeliest that were asked for
     decoded_token: str
 
 
@@ -42,9 +43,16 @@ class CompletionOutput:
     text: str
     token_ids: list[int]
     finish_reason: str | None
+    stop_reason: str | int | None
     logprobs: list[dict[int, Logprob]] | None  # for each token, its own and the likeliest, by id
     reasoning_content: str
     tool_calls: list[ToolCall]
+
+    @property
+    def cumulative_logprob(self) -> float | None:
+        if self.logprobs is None:
+            return None
+        return sum(each[id].logprob for id, each in zip(self.token_ids, self.logprobs, strict=True))
 
 
 @dataclass(frozen=True, slots=True)
@@ -157,16 +165,20 @@ class LLM:
         choice, (reasoning, text, calls) = delta.choice, delta.parts
         asked = choice.job.sampling.logprobs is not None
         logprobs = list(map(self._by_id, scored(delta.ids, delta.logprobs))) if asked else None
-        return CompletionOutput(choice.index, text, delta.ids, delta.finish_reason, logprobs, reasoning, calls)
+        reasons = delta.finish_reason, choice.stop_reason
+        return CompletionOutput(choice.index, text, delta.ids, *reasons, logprobs, reasoning, calls)
 
     def _by_id(self, token: Scored) -> dict[int, Logprob]:
         label = self._prompter.tokenizer.label
-        return {id: Logprob(logprob, label(id)) for id, logprob in ((token.id, token.logprob), *token.top)}
+        top = {id: Logprob(logprob, rank, label(id)) for rank, (id, logprob) in enumerate(token.top, 1)}
+        return {token.id: Logprob(token.logprob, None, label(token.id))} | top
 
 
 def _pair(prompts: Sequence[Any], params: Params) -> list[tuple[Any, SamplingParams]]:
     if params is None or isinstance(params, SamplingParams):
         params = [params or SamplingParams()] * len(prompts)
+    if not all(isinstance(each, SamplingParams) for each in params):
+        raise OctavoError("sampling_params must be a SamplingParams, or a list with one for each prompt.")
     if len(params) != len(prompts):
         raise OctavoError(f"There are {len(prompts)} prompts but {len(params)} sampling parameters.")
     return list(zip(prompts, params, strict=True))

@@ -114,4 +114,6 @@ def request_error(error: ValidationError) -> RequestError:
     # Beside fields and indices, a location has the names of a union's members: `list[str]`, `<ids>`.
     path = [str(part)[:64] for part in first["loc"] if str(part).replace("_", "").isalnum() and part != "str"]
     reason = first["msg"].removeprefix("Value error, ").rstrip(".")
-    return RequestError(f"{'.'.join(path) or 'The body'}: {reason}.", ".".join(path) or None)
+    if not path:
+        return RequestError(f"{reason}." if first["type"] == "value_error" else f"The body: {reason}.")
+    return RequestError(f"{'.'.join(path)}: {reason}.", ".".join(path))

@@ -9,6 +9,7 @@ from .params import MAX_LOGPROBS, SamplingParams, StructuredOutputs, TokenIds
 MAX_CHOICES = 1024  # prompts times n
 MAX_MESSAGES = 16384
 MAX_TOOLS = 512
+LENGTH_NAMES = AliasChoices("max_completion_tokens", "max_tokens")
 
 # Fields of OpenAI's or vLLM's that would change the output, with a value that does not.
 UNSUPPORTED: dict[str, Any] = {
@@ -181,6 +182,7 @@ Prompts = Annotated[list[Prompt], Field(max_length=MAX_CHOICES, fail_fast=True),
 
 class CompletionRequest(GenerationRequest):
     prompt: Annotated[Text | Ids | Prompts, Discriminator(_prompt_kind)]
+    max_tokens: int | None = Field(default=16, ge=0, validation_alias=LENGTH_NAMES)
     add_special_tokens: bool = True
 
     @property
@@ -196,9 +198,7 @@ class CompletionRequest(GenerationRequest):
 
 
 class ChatRequest(GenerationRequest, Conversation):
-    max_tokens: int | None = Field(
-        default=None, ge=1, validation_alias=AliasChoices("max_completion_tokens", "max_tokens")
-    )
+    max_tokens: int | None = Field(default=None, ge=1, validation_alias=LENGTH_NAMES)
     wants_logprobs: bool = Field(default=False, validation_alias="logprobs")
     logprobs: int | None = Field(default=None, ge=0, le=MAX_LOGPROBS, validation_alias="top_logprobs")
 

@@ -18,6 +18,7 @@ from .tokenizer import Tokenizer, utf8_decoder
 LOGPROB_FLOOR = -9999.0
 INLINE_TOKENS = 256
 MAX_ECHOED = 1 << 22
+QUIET_SECONDS = 2  # a tool call is held until it is whole, and proxies close a stream that stays silent
 
 
 def encode(value: Any) -> bytes:
@@ -33,6 +34,7 @@ class Writer:
         self._chat = isinstance(request, ChatRequest)
         self._choice = self._chat_choice if self._chat else self._text_choice
         self._every_token = request.logprobs is not None or request.return_token_ids
+        self._last_event_at = time.monotonic()
         self._echoed: dict[int, int] = {}  # characters, by choice
         kind = "chat.completion" + ".chunk" * request.stream if self._chat else "text_completion"
         id = f"{'chatcmpl' if self._chat else 'cmpl'}-{request_id}"
@@ -74,11 +76,15 @@ class Writer:
         return b'%s%s],"usage":%s}' % (self._head, choices, _usage(generation))
 
     def _stream_events(self, deltas: list[Delta]) -> bytes:
-        return self._events(
+        now = time.monotonic()
+        even_empty = self._every_token or now > self._last_event_at + QUIET_SECONDS
+        events = self._events(
             self._choice(delta)
             for delta in deltas
-            if any(delta.parts) or delta.finish_reason or self._every_token or (delta.first and self._request.echo)
+            if any(delta.parts) or delta.finish_reason or even_empty or (delta.first and self._request.echo)
         )
+        self._last_event_at = now if events else self._last_event_at
+        return events
 
     def _events(self, choices: Iterable[dict[str, Any]]) -> bytes:
         return b"".join([self._event_head + encode(choice) + self._event_tail for choice in choices])

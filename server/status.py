@@ -2,18 +2,27 @@
 
 from typing import Any
 
+from .. import __version__
 from ..configs.budget import size_text
+from ..configs.layer_budgets import band_tokens
+from ..configs.settings import EngineSettings
 from .dispatcher import Dispatcher
 
 
-def summary(model: str, dispatcher: Dispatcher, generated_key: str | None, host: str, port: int) -> list[str]:
+def summary(
+    settings: EngineSettings, dispatcher: Dispatcher, generated_key: str | None, host: str, port: int
+) -> list[str]:
     info = dispatcher.info
     defaults = ", ".join(f"{name} {value}" for name, value in dispatcher.prompter.defaults.items())
+    ranks = f"each of {settings.tensor_parallel_size} x " * (settings.tensor_parallel_size > 1)
+    budgets = ",".join(map(str, band_tokens(settings)))
     return [
-        f"Model    {model}: {size_text(info.weight_bytes)} of {info.dtype} weights "
-        f"on {info.device}, {info.backend} kernels",
+        f"Octavo   {__version__}",
+        f"Model    {settings.model}: {size_text(info.weight_bytes)} of {info.dtype} weights "
+        f"on {ranks}{info.device}, {info.backend} kernels",
         f"Cache    {size_text(info.device_pages * info.page_bytes)} for {info.kv_cache_tokens:,} tokens in "
         f"{info.cache_dtype}; host tier {size_text(info.host_pages * info.page_bytes) if info.host_pages else 'off'}",
+        *([f"Budgets  bands of layers keep only {budgets} tokens"] if budgets else []),
         f"Limits   {info.max_model_len:,} tokens of context, {info.max_num_seqs} sequences, "
         f"{info.max_num_batched_tokens:,} tokens a step",
         f"Defaults {defaults}",

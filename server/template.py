@@ -46,10 +46,11 @@ class ChatTemplate:
         self.may_think = "think>" in (self._plain or "")
         self._reserved = {"messages", *inspect.signature(self._pretrained.apply_chat_template).parameters}
         try:
-            if file:
-                self._apply([PROBE_QUESTION], None)
+            renderings = {self._apply([{"role": "user", "content": text}], None) for text in "ab" if file}
         except Exception as error:
             raise OctavoError(f"The chat template {file} does not render: {error}") from None
+        if len(renderings) == 1:
+            raise OctavoError(f"The chat template {file} leaves out the user's message. Is it the right file?")
         self._shows_tools = self._shows("PROBE_TOOL", [PROBE_QUESTION])
         # Most templates take a call's arguments as an object, and DeepSeek's as a string.
         self._parses_arguments = self._shows('"PROBE_CALL": 1', _parse_arguments(copy.deepcopy(PROBE_EXCHANGE)))

@@ -63,7 +63,7 @@ def run(settings: EngineSettings, texts: Sequence[Path], length: int, count: int
     windows = sorted({max(1, int(share * length) // PAGE_TOKENS) * PAGE_TOKENS for share in WINDOW_SHARES})
     rules = list(zip(*(_rules(blueprint, [window]) for window in windows), strict=True))
     if not (least := _share(blueprint, windows[:1], length)) <= keep:
-        raise OctavoError(f"--keep {keep:g} is too little: at --length {length} the smallest budgets keep {least:.2f}.")
+        raise OctavoError(f"At --length {length} the smallest budgets keep {least:.2f}. Raise --keep or --length.")
     _, passages = Reader(blueprint.checkpoint, texts).split(length, count)
     model, layers, errors = DenseModel(blueprint, length), [], []
     with progress_bar() as progress, torch.no_grad():
@@ -134,7 +134,7 @@ def render(report: dict[str, Any]) -> list[RenderableType]:
         if report["no_merge"]
         else "Choose merges by their KL: entropy predicts it poorly. `octavo convert` does so.\n",
         table(
-            "Layer budgets",
+            f"Layer budgets, at {report['length']:,} tokens",
             ["Budgets", "Cache kept", "KL"],
             [[name, f"{each['cache_share']:.1%}", f"{each['kl']:.4f}"] for name, each in budgets.items()],
         ),
@@ -143,7 +143,8 @@ def render(report: dict[str, Any]) -> list[RenderableType]:
 
 
 def draw(report: dict[str, Any], path: Path) -> None:
-    edges = ("under 3.5", "3.5 to 5.0", "over 5.0")
+    (low, *_), (high, *_), _ = BANDS
+    edges = f"under {low}", f"{low} to {high}", f"over {high}"
     hues = [(bound, color, f"{edge}: {name}") for (bound, color, name), edge in zip(BANDS, edges, strict=True)]
     title = f"Attention entropy in nats, over {report['length']:,} tokens"
     heat_map(path, title, [layer["head_entropy"] for layer in report["layers"]], hues)

@@ -15,6 +15,7 @@ from rich.table import Table
 from ..configs.checkpoint import Checkpoint
 from ..configs.errors import OctavoError
 from ..configs.machine import raise_open_file_limit
+from ..server.terminal import server_root
 from .charts import bar_chart
 from .client import Client, Exchange
 from .corpus import BUILT_IN, Reader, read_text
@@ -94,7 +95,7 @@ async def _race(benchmark: Benchmark) -> list[dict[str, Any]]:
 
 async def _connect(target: str, benchmark: Benchmark) -> Server:
     named = re.fullmatch(r"([^=:/]+)=(.+)", target)
-    url = (named[2] if named else target).rstrip("/").removesuffix("/v1")
+    url = server_root(named[2] if named else target)
     client = Client(url, benchmark.api_key, benchmark.timeout)
     model = benchmark.fields.get("model")
     if model is None:

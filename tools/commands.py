@@ -36,7 +36,7 @@ def plan(
     settings: EngineSettings,
     context: Annotated[int | None, Option(min=2, help="Tokens in a request.  [default: up to 8192]")] = None,
     batch: Annotated[int, Option(min=1, max=4096, help="Requests at once.")] = 1,
-    gpu: Annotated[str, Option(help="H100, H200, B200, A100-80GB, L40S, RTX-4090 and others.")] = "H100",
+    gpu: Annotated[str | None, Option(help="H100 (the default), H200, B200, L40S, RTX-4090 and others.")] = None,
     gpu_gb: Annotated[float | None, Option(min=1, max=4096, help="GiB, in place of that GPU's.")] = None,
     gpu_bandwidth: Annotated[float | None, Option(min=1, help="GB/s, in place of that GPU's.")] = None,
     priority: Annotated[Literal["balanced", "latency", "accuracy"], Option(help="What matters most.")] = "balanced",
@@ -44,11 +44,9 @@ def plan(
 ) -> None:
     """Size a model and its cache from its config, and see what fits a GPU."""
     from . import plan as tool
+    from .gpus import find_gpu
 
-    card = tool.find_gpu(gpu)
-    if gpu_gb or gpu_bandwidth:
-        card = tool.Gpu("GPU", gpu_gb or card.gib, gpu_bandwidth or card.gb_per_s, card.fp8)
-    report = tool.run(settings, card, context, batch, priority)
+    report = tool.run(settings, find_gpu(gpu, gpu_gb, gpu_bandwidth), context, batch, priority)
     show(report, as_json, *tool.render(report))
 
 
@@ -74,7 +72,7 @@ def analyze(
     texts: Texts = None,
     length: Length = 1024,
     passages: Annotated[int, Option(min=2, help="The most passages to read; half are for fitting.")] = 4,
-    keep: Annotated[float, Option(min=0, max=1, help="The share of the cache that layer budgets may keep.")] = 0.5,
+    keep: Annotated[float, Option(min=0, max=1, help="The share of --length that layer budgets may keep.")] = 0.5,
     revision: Revision = None,
     device: Device = "auto",
     dtype: Dtype = "auto",
@@ -121,8 +119,8 @@ def convert(
 def bench_serve(
     urls: Annotated[list[str], Argument(metavar="[NAME=]URL...", help="OpenAI-compatible servers.")],
     workload: Annotated[
-        str, Option(help="Any of single, edit, chat, prefix, long and turns, with commas between.")
-    ] = "single,edit,chat,prefix,long",
+        list[str] | None, Option(help="Any of single, edit, chat, prefix and long (by default, all) and turns.")
+    ] = None,
     size: Annotated[Literal["cpu", "gpu"], Option(help="For two cores or for an H100.")] = "cpu",
     requests: Annotated[int | None, Option(min=1, help="Requests in a workload.")] = None,
     concurrency: Annotated[int | None, Option(min=1, help="Requests open at once.")] = None,
@@ -147,7 +145,7 @@ def bench_serve(
     from . import bench_serve as tool
     from .workloads import WORKLOADS, resize
 
-    names = [name.strip() for name in workload.split(",")]
+    names = [name.strip() for name in ",".join(workload or ["single,edit,chat,prefix,long"]).split(",")]
     if unknown := [name for name in names if name not in WORKLOADS[size]]:
         raise OctavoError(f"There is no workload {unknown[0]!r}. Choose from {', '.join(WORKLOADS[size])}.")
     workloads = resize(

@@ -29,6 +29,7 @@ from .output import progress_bar
 
 PROBES = 2  # passages that rank the merges
 FITTING = 4  # passages for the closed-form fit
+DAMAGED = "Perplexity rose by over 10%. Merge fewer heads, or train the result, before you serve it."
 RERANKED = 3  # candidates that are measured again after each pick
 
 
@@ -191,4 +192,5 @@ def render(report: dict[str, Any]) -> list[RenderableType]:
         f"Wrote {report['out']}, which loads in {loads}. Its cache is {report['saving']:.1%} smaller.",
         f"KV heads by layer: {','.join(map(str, report['kv_heads']))}\n",
         quality.render(report["quality"]),
+        *[DAMAGED] * (report["quality"]["perplexity_change"] > 0.1),
     ]

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, Literal, get_args
 
 from rich.console import RenderableType
 
@@ -16,45 +16,12 @@ from ..configs.budget import GIB, size_text
 from ..configs.errors import OctavoError
 from ..configs.settings import MOST_SEQS, CacheFormat, EngineSettings
 from ..configs.tensors import Shard, rank_counts, tensor_specs
+from .gpus import Gpu
 from .output import table
 
 Priority = Literal["balanced", "latency", "accuracy"]
 LONG_CONTEXT = 8192
 weight_bytes = cache(tensors.weight_bytes)  # DeepSeek-V3 has 45,000 tensors to count
-
-
-class Gpu(NamedTuple):
-    name: str
-    gib: float
-    gb_per_s: float  # the maker's figure
-    fp8: bool = True
-
-
-GPUS = [
-    Gpu("B200", 179.0, 8000),
-    Gpu("H200", 140.4, 4800),
-    Gpu("H100", 79.6, 3350),
-    Gpu("A100-80GB", 80.0, 2039, fp8=False),
-    Gpu("A100-40GB", 40.0, 1555, fp8=False),
-    Gpu("L40S", 44.9, 864),
-    Gpu("L4", 22.4, 300),
-    Gpu("RTX-4090", 23.9, 1008),
-    Gpu("A10", 22.4, 600, fp8=False),
-    Gpu("RTX-3090", 24.0, 936, fp8=False),
-]
-
-
-def find_gpu(name: str) -> Gpu:
-    def plain(text: str) -> str:
-        return "".join(filter(str.isalnum, text.upper())).removeprefix("NVIDIA")
-
-    for gpu in GPUS:
-        if plain(gpu.name) == plain(name):
-            return gpu
-    raise OctavoError(
-        f"There is no GPU named {name!r}. Choose from {', '.join(gpu.name for gpu in GPUS)}, "
-        "and describe another with --gpu-gb and --gpu-bandwidth."
-    )
 
 
 def recommend_attention(priority: Priority, context: int) -> str:
@@ -173,7 +140,7 @@ class Planner:
 
     def command(self, fit: dict[str, Any]) -> str:
         blueprint = self._serving(fit["format"]).using(tensor_parallel_size=fit["gpus"], max_model_len=self.context)
-        flags = blueprint.settings.model_dump(exclude_defaults=True)
+        flags = blueprint.settings.model_dump(exclude_defaults=True, exclude={"device", "backend"})  # it is for a GPU
         words = ["octavo", "serve", flags.pop("model")]
         for name, value in flags.items():
             flag = name.replace("_", "-")
@@ -229,6 +196,7 @@ def render(report: dict[str, Any]) -> list[RenderableType]:
         [each["attention"], size_text(each["kv_bytes_per_token"]), size_text(each["kv_bytes"])]
         for each in report["attention_types"]
     ]
+    each = "\non each" * (gpu["count"] > 1)
     first, capacity = report["formats"][0], ["Tokens\nthat fit", "Requests\nthat fit", "Decode limit\ntok/s"]
     return [
         f"{report['model']}: {size_text(report['weight_bytes'])} of weights, and "
@@ -236,11 +204,15 @@ def render(report: dict[str, Any]) -> list[RenderableType]:
         table(
             f"{gpu['count']} x {gpu['name']}, each with {size_text(first['weight_bytes'])} of weights and a pool "
             f"of about {size_text(first['pool_bytes'])}",
-            ["Cache format", "A token", "The batch", *capacity],
+            ["Cache format", f"A token{each}", f"The batch{each}", *capacity],
             formats,
         ),
-        table("With other attention", ["Attention", "A token", "The batch"], types),
-        f"For this context and --priority {report['priority']}, the usual pick is {report['recommended_attention']}.\n",
+        table(
+            "With other attention" + ", on all GPUs together" * bool(each), ["Attention", "A token", "The batch"], types
+        ),
+        f"When choosing a model for this context and --priority {report['priority']}, "
+        f"the usual pick is {report['recommended_attention']}.\n",
         report["command"]
-        or f"{load} do not fit. Lower --batch or --context, or try another --kv-cache-dtype or --gpu.",
+        or f"{load} do not fit. Lower --batch or --context, leave out any --kv-cache-tokens, "
+        "or try another --kv-cache-dtype or --gpu.",
     ]

@@ -16,6 +16,8 @@ from rich.table import Table
 from ..configs.blueprint import Blueprint
 from ..configs.budget import size_text
 from ..configs.errors import OctavoError
+from ..configs.layer_budgets import band_tokens
+from ..configs.log import log
 from ..configs.sampling import WHOLE_VOCABULARY, Sampling
 from ..configs.settings import EngineSettings
 from ..engine.messages import Outputs, Request
@@ -70,6 +72,8 @@ def run(
         blueprint.check_length("--length", length)
         blueprint.check_length("--context", context)
         blueprint.layout(2)  # a bad setting is refused before any long work
+    if not reference and settings.kv_cache_dtype == "auto" and min(band_tokens(settings), default=length) >= length:
+        log.warning("No setting changes a passage: try --kv-cache-dtype, --reference, or budgets under --length.")
     reader = Reader(candidate.checkpoint, texts)
     if reference and (
         original.model.vocab_size != candidate.model.vocab_size
@@ -216,5 +220,5 @@ def render(report: dict[str, Any]) -> Table:
     if report["fact_depths"]:
         found = [f"{sum(each['retrieved'])} of {len(each['retrieved'])}" for each in (before, after)]
         rows.append([f"Facts found in {report['fact_context']:,} tokens", *found])
-    title = f"Scored on {report['scored_tokens']:,} tokens of {len(report['kl_by_passage'])} passages"
+    title = f"Scored on {report['scored_tokens']:,} tokens"
     return table(title, ["", "Reference", "Candidate"], rows)

@@ -171,7 +171,7 @@ def test_layer_budgets_equal_a_dense_model_with_the_same_masks(variant, tiny, de
     [
         ({"layer_budgets": [0.5, 0.5]}, "together with --layer-budget-total"),
         ({"layer_budgets": [0.5, 0.9], "layer_budget_total": 100}, "sum to 1"),
-        ({"layer_budgets": [4]}, "gives a band 4 tokens"),
+        ({"layer_budgets": [4]}, "a budget of 4"),
         ({"layer_budgets": [9, 9, 9]}, "3 bands, and the model 2 layers"),
     ],
 )

@@ -49,7 +49,7 @@ class Session:
         return json.loads(result.read_text()) if capture else None
 
     def octavo(self, *arguments):
-        return self.python("-m", "octavo.cli", *arguments, "--json", capture=True)
+        return self.python("-m", "octavo", *arguments, "--json", capture=True)
 
     def probe(self, name, **arguments):
         return self.python(Path(__file__).with_name("probes.py"), name, json.dumps(arguments), capture=True)
@@ -60,7 +60,7 @@ class Session:
         with socket.create_server(("127.0.0.1", 0)) as free:
             server = Server(free.getsockname()[1])
         began = time.monotonic()
-        with self._child(["-m", "octavo.cli", "serve", *arguments, "--port", server.port]) as process:
+        with self._child(["-m", "octavo", "serve", *arguments, "--port", server.port]) as process:
             while not server.is_healthy():
                 if process.poll() is not None:
                     raise StepError(f"The server ended with status {process.returncode}.")

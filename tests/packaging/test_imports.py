@@ -31,8 +31,9 @@ def imports(path):
 @pytest.mark.parametrize("part", sorted(BELOW))
 def test_imports_are_relative_and_only_run_downward(part):
     own = [(path.name, *each) for path in sources(part) for each in imports(path) if each[0].startswith("octavo")]
+    allowed = {part, *BELOW[part], "__version__"}
     assert own
-    assert [each for each in own if not each[2] or each[1].split(".")[1] not in {part, *BELOW[part]}] == []
+    assert [each for each in own if not each[2] or each[1].split(".")[1] not in allowed] == []
 
 
 def test_every_folder_of_source_is_in_the_wheel():

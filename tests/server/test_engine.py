@@ -151,7 +151,7 @@ def test_octavo_chat(real):
 
     assert "Paris" in run("What is the capital of France?\n", "one").stdout
     refused = run("Hello\n", "wrong")
-    assert refused.returncode == 1 and refused.stderr.startswith("octavo: Incorrect API key")
+    assert refused.returncode == 1 and "needs a valid key" in refused.stderr
 
 
 def test_a_script_with_no_main_guard_and_octavo_generate_agree(tiny, tmp_path):
@@ -172,6 +172,8 @@ def test_a_script_with_no_main_guard_and_octavo_generate_agree(tiny, tmp_path):
     command = subprocess.run([*generate, *flags], capture_output=True)
     assert b" torch._C" not in command.stderr
     assert len(job.stdout) > 1 and job.stdout == command.stdout
+    typed = [*OCTAVO, "generate", model, "-", *flags, "--max-model-len", "21"]  # which leaves 16 tokens
+    assert subprocess.check_output(typed, input=b"\xef\xbb\xbfhello") == job.stdout
     assert not psutil.pid_exists(int(job.stderr.split()[-1]))
 
 
@@ -188,6 +190,12 @@ def test_llm(tiny, tmp_path):
         assert [entry and list(entry) for entry in results[0].prompt_logprobs] == [None, [98], [99]]
         output = results[0].outputs[1]
         assert [max(top, key=lambda id: top[id].logprob) for top in output.logprobs] == output.token_ids
+        assert [sorted(each.rank for each in top.values()) for top in output.logprobs] == [[1, 2]] * 4
+        assert output.cumulative_logprob == sum(max(each.logprob for each in top.values()) for top in output.logprobs)
+        [ended_early] = llm.generate("abc", SamplingParams(stop_token_ids=output.token_ids[:1]))[0].outputs
+        assert (ended_early.stop_reason, output.stop_reason) == (output.token_ids[0], None)
+        with pytest.raises(OctavoError, match="must be a SamplingParams"):
+            llm.generate("a", {"max_tokens": 2})
 
         [reply] = llm.chat(FRANCE, SamplingParams(structured_outputs={"choice": ["Paris"]}))
         assert (reply.outputs[0].text, reply.outputs[0].finish_reason) == ("Paris", "stop")
@@ -198,7 +206,7 @@ def test_llm(tiny, tmp_path):
         with pytest.raises(OctavoError, match="not valid Unicode"):
             llm.generate("cut \ud83d")
         bad, good = llm.generate(["a", "b"], [SamplingParams(structured_outputs={"regex": regex}) for regex in "(x"])
-        assert "invalid regex" in bad.error and not bad.outputs and good.outputs[0].text == "x"
+        assert bad.error.endswith("unclosed group") and not bad.outputs and good.outputs[0].text == "x"
     assert ended(engine)
     with pytest.raises(OctavoError, match="closed"):
         llm.generate("a")

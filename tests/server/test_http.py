@@ -59,6 +59,11 @@ def test_nulls_mean_defaults_and_unknown_fields_are_ignored(server):
     assert reply.json["choices"][0]["message"]["content"] == "system:a\nb\nassistant:"
 
 
+def test_a_completion_takes_either_name_for_its_length(server):
+    reply = server.fetch("/v1/completions", {"prompt": "a", "max_tokens": None, "max_completion_tokens": 2})
+    assert reply.json["usage"]["completion_tokens"] == 2
+
+
 def test_models(client):
     [model] = client.models.list()
     assert (model.id, model.max_model_len) == ("m", 4096)

@@ -4,7 +4,9 @@ import os
 import re
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
+from typing import Annotated
 
 import pytest
 from octavo import cli
@@ -13,6 +15,7 @@ from octavo.configs.loading import PRESETS, load_settings
 from octavo.configs.server import ServerSettings
 from octavo.configs.settings import EngineSettings
 from support.serving import OCTAVO, environment
+from typer import Argument
 
 CLEAN = "model: org/name\nmax_model_len: 64\nspeculation: false\napi_key: ['0123', 'two']\n"
 
@@ -83,6 +86,20 @@ def test_flags_beat_variables_which_beat_the_file(load, monkeypatch):
     assert (settings.port, settings.max_model_len, settings.auth, settings.api_key) == (3, 20, False, ["0123", "two"])
 
 
+def test_only_a_variable_that_looks_like_a_setting_gets_a_warning(load, monkeypatch, caplog):
+    for name in ("API_KEYS", "SERVICE_HOST", "SERVICE_PORT", "PORT_8000_TCP", "BENCH_KEY", "CONFIG"):
+        monkeypatch.setenv(f"OCTAVO_{name}", "SECRET")
+    load(CLEAN)
+    assert caplog.messages == ["'OCTAVO_API_KEYS' is not a setting, and is ignored. The nearest is OCTAVO_API_KEY."]
+
+
+def test_values_as_people_type_them(load):
+    origins = "http://LocalHost:3000/, https://example.com:443, *"
+    settings = load(CLEAN, dtype="half", max_model_len="8K", kv_cache_tokens="8k", allowed_origins=origins)
+    assert (settings.dtype, settings.max_model_len, settings.kv_cache_tokens) == ("float16", 8192, 8000)
+    assert settings.allowed_origins == ["http://localhost:3000", "https://example.com", "*"]
+
+
 def test_a_kubernetes_service_link_is_named(load, monkeypatch):
     monkeypatch.setenv("OCTAVO_PORT", "tcp://127.0.0.1:8000")
     with pytest.raises(OctavoError, match=r"OCTAVO_PORT \('tcp://"):
@@ -110,6 +127,29 @@ def test_flags_reach_the_settings(monkeypatch):
     assert seen == [ServerSettings(model="m", api_key=["a", "b"], **expected)]
 
 
+@pytest.mark.parametrize(
+    ("arguments", "variables"),
+    [("m hi", {}), ("--model m hi", {}), ("hi --config c.yaml", {}), ("hi", {"OCTAVO_CONFIG": "c.yaml"})],
+)
+def test_the_model_before_a_prompt_may_come_from_elsewhere(monkeypatch, tmp_path, arguments, variables):
+    seen = []
+
+    def generate(settings: EngineSettings, prompt: Annotated[str, Argument()]):
+        seen.append((settings.model, prompt))
+
+    monkeypatch.setattr("octavo.server.generate.generate", generate)
+    monkeypatch.setattr(os, "environ", os.environ | variables)
+    monkeypatch.chdir(tmp_path)
+    Path("c.yaml").write_text("model: m")
+    words = ["generate", *arguments.split()]
+    cli._application(words)(words, standalone_mode=False)
+    assert seen == [("m", "hi")]
+
+
+def test_the_version_is_the_installed_one():
+    assert subprocess.check_output([*OCTAVO, "--version"], text=True) == f"octavo {version('octavo')}\n"
+
+
 def test_help_lists_every_setting_and_imports_nothing_slow():
     command = [sys.executable, "-X", "importtime", *OCTAVO[1:], "serve", "--help"]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
@@ -123,7 +163,11 @@ def test_help_lists_every_setting_and_imports_nothing_slow():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("serve m --dtype half", "--dtype ('half') is not valid"),
+        ("serve m --dtype double", "--dtype ('double') is not valid"),
+        ("serve m --allowed-origins example.com", "a scheme and host"),
+        ("serve m --model n", "either MODEL or --model"),
+        ("serve mistral-7b", "--config mistral-7b"),
+        ("generate m", "Give MODEL and PROMPT"),
         ("serve m --max-model-length 5", "Possible options: --max-model-len"),
         ("serve", "Name a model"),
         ("serve ./absent --port 0", "./absent is not a folder"),

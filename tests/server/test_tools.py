@@ -7,12 +7,13 @@ import numpy as np
 import pytest
 from octavo import SamplingParams
 from octavo.configs.checkpoint import Checkpoint
-from octavo.configs.errors import RequestError
+from octavo.configs.errors import OctavoError, RequestError
 from octavo.configs.settings import EngineSettings
 from octavo.engine.grammar import Grammars
 from octavo.server.prompts import Prompter
 from octavo.server.protocol import Conversation
 from octavo.server.reply import ReplyParser, ReplyShape
+from octavo.server.template import ChatTemplate
 from octavo.server.tool_calls import FORMATS
 from support.serving import SCRIPTED, Server, bare_checkpoint, script, sentencepiece_checkpoint
 
@@ -161,6 +162,20 @@ def test_template_errors_name_the_cause(tmp_path):
     with pytest.raises(RequestError, match="continue_final_message") as error:
         prompter(tmp_path, "{{ messages[0].content[:5] }}").render(private)
     assert "PRIVA" not in str(error.value)
+
+
+@pytest.mark.parametrize("text", ["", "Hello\n"])
+def test_a_template_file_that_ignores_the_messages_is_refused(tmp_path, text):
+    (tmp_path / "t.jinja").write_text(text)
+    with pytest.raises(OctavoError, match="leaves out the user's message"):
+        ChatTemplate(prompter(tmp_path, PLAIN).tokenizer, str(tmp_path / "t.jinja"))
+
+
+def test_a_stream_does_not_fall_silent_during_a_slow_call(server):
+    call = FORMATS["hermes"].write([("now", "{}")])
+    request = {"messages": QUESTION, "tools": TOOLS, "stream": True, **script(call, pause=4 / len(call))}
+    _, *waiting, last = (event["choices"][0]["delta"] for event in server.fetch("/v1/chat/completions", request).events)
+    assert waiting and not any(waiting) and last["tool_calls"][0]["function"]["name"] == "now"
 
 
 def accepts(made, folder, text, params=None, **options):

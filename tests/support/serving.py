@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import psutil
 
-OCTAVO = [sys.executable, "-P", "-m", "octavo.cli"]
+OCTAVO = [sys.executable, "-P", "-m", "octavo"]
 SCRIPTED = [sys.executable, "-P", str(Path(__file__).with_name("standin.py"))]
 
 

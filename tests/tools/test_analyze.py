@@ -82,7 +82,7 @@ def test_memory_grows_in_line_with_the_length(reading, variant):
     assert sizes[1] <= 2 * sizes[0]
 
 
-@pytest.mark.parametrize(("length", "keep", "cause"), [(256, 0.1, "too little"), (5000, 0.5, "over the model's")])
+@pytest.mark.parametrize(("length", "keep", "cause"), [(256, 0.1, "Raise --keep"), (5000, 0.5, "over the model's")])
 def test_impossible_requests_name_the_cause(reading, length, keep, cause):
     with pytest.raises(OctavoError, match=cause):
         analyze.run(settings_for(reading("llama")), (), length, 2, keep)

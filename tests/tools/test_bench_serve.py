@@ -123,7 +123,7 @@ def test_a_failed_request_gives_no_figure(server, fault, cause):
         bench_serve.run(Benchmark([server.url], {"chat": WORKLOADS["cpu"]["chat"]}, {}))
 
 
-@pytest.mark.parametrize("url", ["127.0.0.1:8000", "http://", "http://127.0.0.1:port"])
+@pytest.mark.parametrize("url", ["ftp://127.0.0.1", "http://", "http://127.0.0.1:port"])
 def test_a_bad_url_is_named(url):
     with pytest.raises(OctavoError, match="is not a URL"):
         bench_serve.run(Benchmark([url], {}, {}))

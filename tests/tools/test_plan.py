@@ -8,6 +8,7 @@ import pytest
 from octavo.configs.errors import OctavoError
 from octavo.configs.settings import EngineSettings
 from octavo.tools import plan
+from octavo.tools.gpus import find_gpu
 from support.running import random_tokens, requests_for, start
 
 CONFIGS = Path(__file__).parents[1] / "gpu" / "configs"
@@ -15,11 +16,11 @@ CONFIGS = Path(__file__).parents[1] / "gpu" / "configs"
 
 def planned(model, gpu="H100", context=None, batch=1, priority="balanced", **settings):
     settings = EngineSettings(model=str(CONFIGS / model), **settings)
-    return plan.run(settings, plan.find_gpu(gpu), context, batch, priority)
+    return plan.run(settings, find_gpu(gpu), context, batch, priority)
 
 
 def octavo(*arguments):
-    command = [sys.executable, "-m", "octavo.cli", *map(str, arguments), "--json"]
+    command = [sys.executable, "-m", "octavo", *map(str, arguments), "--json"]
     return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
 
 
@@ -115,6 +116,11 @@ def test_the_decision_tree(priority, context, pick):
 def test_impossible_plans_name_the_cause(model, asked, cause):
     with pytest.raises(OctavoError, match=cause):
         planned(model, **asked)
+
+
+def test_a_gpu_that_is_not_listed_is_described_by_its_figures():
+    assert find_gpu("T4", 16, 320)[:3] == ("T4", 16, 320)
+    assert find_gpu("a100 80gb", 70)[1:] == (70, 2039, False)
 
 
 def test_the_limits_that_a_large_batch_needs_are_counted():

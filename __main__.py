@@ -1,0 +1,5 @@
+"""`python -m octavo`."""
+
+from .cli import main
+
+main()
