@@ -54,6 +54,9 @@ class PacedEngine:
                 del self._requests[id]
         return outputs
 
+    def prepare(self) -> bool:
+        return False
+
     def stats(self) -> Stats:
         return Stats(*[0] * len(fields(Stats)))
 

@@ -74,7 +74,9 @@ def _step_forever(engine: "Engine", receive: Callable[[bool], list[Any]], pipe: 
             outputs.tokens = gathered
             pipe.sendall(frame((outputs, stats)))
             gathered, sent_at, stats_at = following, now, now if stats else stats_at
-        for calls in receive(idle):
+        while not (messages := receive(False)) and idle and engine.prepare():
+            pass
+        for calls in messages or (receive(True) if idle else ()):
             for method, argument in calls:
                 getattr(engine, method)(argument)
 

@@ -1,5 +1,6 @@
 """Everything that only CUDA has, and its CPU twin. The rest of the engine is the same code on both."""
 
+import mmap
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
@@ -69,6 +70,11 @@ class Device:
             return torch.empty(nbytes, dtype=torch.uint8, device=self.torch_device)
         raw = np.empty(nbytes + 4096, np.uint8)  # NumPy asks for huge pages, and torch does not
         return torch.from_numpy(raw[-raw.ctypes.data % 4096 :][:nbytes])
+
+    def touch(self, page: Tensor) -> None:
+        """Memory is slow the first time that it is written, above all in a VM. This changes no byte."""
+        if page.is_cpu:
+            page[:: mmap.PAGESIZE].add_(0)
 
     def allocate_host(self, nbytes: int) -> Tensor:
         return torch.empty(nbytes, dtype=torch.uint8)

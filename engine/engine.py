@@ -23,6 +23,7 @@ from .worker import Worker
 
 NOT_FINITE = "The model's logits were not finite, or left no token to pick."
 GRAMMAR_POLL_SECONDS = 0.005
+READY_BYTES = 1 << 28  # of the pool, beyond what is in use. On a CPU the rest takes no memory yet.
 
 
 class Engine:
@@ -54,6 +55,7 @@ class Engine:
         self._compiling: dict[int, tuple[Request, Future[Matcher]]] = {}
         self._pending: deque[Pending] = deque()
         self._digested_at = 0.0
+        self._ready_pages = 0
         self._host_is_growing = self.info.host_pages > 0
 
     @property
@@ -104,6 +106,16 @@ class Engine:
                 outputs.finished[request] = Finish("error", reason, bad_request=True)
         self._sampler.failures.clear()
         return outputs
+
+    @torch.inference_mode()
+    def prepare(self) -> bool:
+        """While idle: readies one more of the pages that will be taken next. False if there is none to ready."""
+        pool = self.scheduler.cache.pool
+        if self._ready_pages >= min(pool.size, pool.size - len(pool.free) + READY_BYTES // self.info.page_bytes):
+            return False
+        self.worker.device.touch(self.worker.runner.arena[self._ready_pages])
+        self._ready_pages += 1
+        return True
 
     def run(self, requests: Iterable[Request]) -> Iterator[Outputs]:
         for request in requests:

@@ -12,7 +12,7 @@ from . import vectors as vec
 from .jobs import Bytes, Floats, Ints, Values, View
 from .pages import EXACT, INT4, Cache, Pages, decode, hadamard, locate
 from .panels import PANEL, TILE_ROWS, interleave, multiply, transpose
-from .plan import PIECE_FIELDS
+from .plan import COUNT, FIRST, PIECE_FIELDS, SLOT, START, STOP
 from .vectors import LANES, LOG2_E, copy, device_function, load, store
 
 # Keys at a time. Few rows wait for memory, and small blocks keep their prefetches evenly spaced.
@@ -78,12 +78,12 @@ def _state(task: Task, row: int) -> Floats:
 def _upcoming(job: Attend, task: Task, position: int) -> Bytes:
     """The page to prefetch while `position` is read: a later one of this task, or an early one of the next."""
     piece, head, position = job.pieces + task.piece * PIECE_FIELDS, task.kv_head, position + PREFETCH_KEYS
-    if position >= piece[4]:
-        position, head = position - _round_up(piece[4]), head + 1
+    if position >= piece[STOP]:
+        position, head = position - _round_up(piece[STOP]), head + 1
         if head == job.cache.kv_heads:
             piece, head = job.pieces + min(task.piece + 1, job.piece_count - 1) * PIECE_FIELDS, 0
-        position = max(min(piece[3] + position, piece[4] - 1), 0) & -PAGE_TOKENS
-    return locate(job.cache.pages, piece[2], head, position)
+        position = max(min(piece[START] + position, piece[STOP] - 1), 0) & -PAGE_TOKENS
+    return locate(job.cache.pages, piece[SLOT], head, position)
 
 
 @device_function
@@ -176,10 +176,8 @@ def _attend_block(job: Attend, task: Task, pages: Pages, start: int, stop: int) 
 def _lay_out(job: Attend, index: int, scratch: Bytes) -> Task:
     cache = job.cache
     piece, kv_head = divmod(index, cache.kv_heads)
-    rows, slot = (
-        job.pieces[piece * PIECE_FIELDS + 1] * job.heads // cache.kv_heads,
-        job.pieces[piece * PIECE_FIELDS + 2],
-    )
+    fields = job.pieces + piece * PIECE_FIELDS
+    rows, slot = fields[COUNT] * job.heads // cache.kv_heads, fields[SLOT]
     depth = cache.key_dim + (cache.value_dim if vec.is_given(job.q_latent.data) else 0)
     q_stride, width = _round_up(depth), _round_up(cache.value_dim)
     block = SMALL_BLOCK if rows <= 4 * TILE_ROWS or depth > 256 else LARGE_BLOCK
@@ -201,12 +199,12 @@ def attend(job: Attend, index: int, scratch: Bytes) -> None:
     if task.rows == 0:
         return
     earliest, latest = UNBOUNDED, 0
-    for query in range(piece[1]):
-        token = job.queries[piece[0] + query]
+    for query in range(piece[COUNT]):
+        token = job.queries[piece[FIRST] + query]
         earliest, latest = min(earliest, job.positions[token]), max(latest, job.positions[token])
         for member in range(group):
             row, head = query * group + member, task.kv_head * group + member
-            q, state, part = task.q + row * task.q_stride, _state(task, row), (piece[0] + query) * job.heads + head
+            q, state, part = task.q + row * task.q_stride, _state(task, row), (piece[FIRST] + query) * job.heads + head
             task.positions[row] = job.positions[token]
             vec.move(job.q.data + token * job.q.stride + head * job.q.head_stride, q, cache.key_dim)
             latent = job.q_latent.data + token * job.q_latent.stride + head * job.q_latent.head_stride
@@ -221,7 +219,8 @@ def attend(job: Attend, index: int, scratch: Bytes) -> None:
     sinks_end, window_start = _round_up(job.sink), (earliest + 1 - job.recent) & -PAGE_TOKENS
     for is_tail in range(2 if cache.pages.format == INT4 else 1):
         pages = cache.tail if is_tail else cache.pages
-        start, end = max(piece[3], earliest & -PAGE_TOKENS if is_tail else 0), min(piece[4], _visible(pages, latest))
+        start = max(piece[START], earliest & -PAGE_TOKENS if is_tail else 0)
+        end = min(piece[STOP], _visible(pages, latest))
         while True:
             start = window_start if sinks_end <= start < window_start else start
             stop = min(start + task.block, end, sinks_end if start < sinks_end < window_start else end)
@@ -232,18 +231,18 @@ def attend(job: Attend, index: int, scratch: Bytes) -> None:
             _attend_block(job, task, pages, start, stop)
             start = stop
 
-    for query in range(piece[1]):
+    for query in range(piece[COUNT]):
         for member in range(group):
             state, head = _state(task, query * group + member), task.kv_head * group + member
             mass = vec.total(load(state + width))
             share = 0.0 if mass == 0 else 1 / mass
             if cache.pages.format == INT4:
                 hadamard(state, cache.value_dim)
-            if piece[0] >= job.part_count:
-                out = job.out + (job.queries[piece[0] + query] * job.heads + head) * cache.value_dim
+            if piece[FIRST] >= job.part_count:
+                out = job.out + (job.queries[piece[FIRST] + query] * job.heads + head) * cache.value_dim
                 copy(state, out, cache.value_dim, share)
             else:
-                part = (piece[0] + query) * job.heads + head
+                part = (piece[FIRST] + query) * job.heads + head
                 copy(state, job.parts + part * cache.value_dim, cache.value_dim, share)
                 job.part_lse[part] = state[width + LANES] / LOG2_E + math.log(mass)
 

@@ -7,7 +7,8 @@ import numpy as np
 from ...configs.budget import SHORT_ROW
 from ..backend import Rows
 
-PIECE_FIELDS = 5  # where its queries start in `queries`, how many they are, slot, first key, end of keys
+# A piece: where its queries start in `queries`, how many they are, its slot, its first key and the end of its keys.
+FIRST, COUNT, SLOT, START, STOP, PIECE_FIELDS = range(6)
 PIECE_ROWS = 384  # queries times the heads that share a KV head
 SPLIT_KEYS = 512
 MAX_SPLITS = 8

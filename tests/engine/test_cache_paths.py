@@ -243,3 +243,12 @@ def test_a_host_tier_that_cannot_be_allocated_means_recompute(tiny):
     engine = start(tiny("llama"), twin=Stingy(), kv_cache_tokens=512, host_cache_gb=0.01)
     assert_matches_transformers(tiny("llama"), *every_path(engine))
     assert engine.stats().pages_offloaded == 0
+
+
+def test_an_idle_engine_readies_a_bounded_part_of_the_pool_and_changes_no_page(tiny, monkeypatch):
+    engine, prompt = start(tiny("llama")), random_tokens(100)
+    monkeypatch.setattr("octavo.engine.engine.READY_BYTES", 10 * engine.info.page_bytes)
+    answer(engine, requests_for([prompt]))
+    before = engine.worker.runner.arena.clone()
+    assert sum(iter(engine.prepare, False)) == 4 + 10
+    assert torch.equal(engine.worker.runner.arena, before)

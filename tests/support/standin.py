@@ -82,6 +82,9 @@ class StandIn:
     def reset_prefixes(self, tenant):
         pass
 
+    def prepare(self):
+        return False
+
     def step(self):
         outputs, now = Outputs(), time.monotonic()
         self.steps += 1
