@@ -18,15 +18,16 @@ from pathlib import Path
 import torch
 from octavo.configs.sampling import Sampling
 from octavo.configs.settings import EngineSettings
+from octavo.engine import runner
 from octavo.engine.device import Device
 from octavo.engine.engine import Engine
 from octavo.engine.messages import Request
 from octavo.models.decoder import Decoder
 
-ROWS, STEPS = 256, 600
+ROWS, STEPS, VOCABULARY = 256, 600, 1200  # a prompt then has about 550 distinct tokens
 CONFIG = {
     "model_type": "llama",
-    "vocab_size": 64,
+    "vocab_size": VOCABULARY,
     "hidden_size": 64,
     "intermediate_size": 64,
     "num_hidden_layers": 1,
@@ -46,7 +47,7 @@ class InstantDevice(Device):
         return lambda: result
 
 
-def milliseconds(folder: str, shared: int) -> list[float]:
+def milliseconds(folder: str, shared: int, penalty: float) -> list[float]:
     settings = EngineSettings(
         model=folder,
         load_format="dummy",
@@ -57,10 +58,11 @@ def milliseconds(folder: str, shared: int) -> list[float]:
         kv_cache_tokens=500_000,
     )
     engine, dice = Engine(settings, InstantDevice()), random.Random(0)
-    prefix = dice.choices(range(64), k=shared)
+    prefix = dice.choices(range(VOCABULARY), k=shared)
     for request in range(ROWS):
-        prompt = prefix + dice.choices(range(64), k=dice.randrange(50, 1500))
-        engine.submit(Request(request, prompt, Sampling(2 * STEPS, temperature=0.7, top_p=0.9, stop_ids=[63])))
+        prompt = prefix + dice.choices(range(VOCABULARY), k=dice.randrange(50, 1500))
+        sampling = Sampling(2 * STEPS, temperature=0.7, top_p=0.9, repetition_penalty=penalty, stop_ids=[63])
+        engine.submit(Request(request, prompt, sampling))
     while len(engine.step().tokens) < ROWS:
         pass
     times = []
@@ -77,11 +79,12 @@ def main() -> None:
 
     Decoder.__call__ = lambda self, tokens, batch, caches, expanded, keep: torch.zeros(len(keep), 1)
     Decoder.logits = lambda self, hidden: hidden
+    runner.constrain = lambda logits, extras: None
     TritonBackend.sample = lambda self, logits, draws: torch.ones(len(logits), dtype=torch.int32)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(CONFIG))
-        for label, shared in (("separate prompts", 0), ("one shared 8K prefix", 8192)):
-            times = milliseconds(folder, shared)
+        for label, *case in (("separate prompts", 0, 1), ("one shared 8K prefix", 8192, 1), ("penalized", 0, 1.1)):
+            times = milliseconds(folder, *case)
             print(f"{label}: mean {statistics.mean(times):.2f} ms, p99 {statistics.quantiles(times, n=100)[98]:.2f} ms")
 
 

@@ -23,9 +23,10 @@ def constrain(logits: Tensor, extras: Tensors) -> None:
         penalized = torch.where(old > 0, old / divisor, old * divisor).clamp(-1e30, 1e30)
         flat[places] = torch.where(old.isfinite(), penalized, old) + extras["edit_shift"]
     if (samples := extras.get("masked_samples")) is not None:
-        bits = torch.arange(8, dtype=torch.uint8, device=logits.device)
-        allowed = (extras["masks"].view(torch.uint8)[..., None] >> bits & 1).flatten(1)[:, : logits.shape[1]]
-        logits[samples] = logits[samples].masked_fill_(allowed == 0, -torch.inf)
+        byte = torch.arange(256, device=logits.device)
+        by_byte = (byte[:, None] >> byte[:8] & 1).float().log()  # [256, 8]: 0 for a set bit, or else -inf
+        shifts = torch.nn.functional.embedding(extras["masks"].view(torch.uint8).int(), by_byte)
+        logits.index_add_(0, samples, shifts.flatten(1)[:, : logits.shape[1]])
 
 
 def summarize(logprobs: Tensor, tokens: Tensor, alternatives: int) -> DeviceLogprobs:
