@@ -168,7 +168,7 @@ def test_help_lists_every_setting_and_imports_nothing_slow():
         ("serve m --model n", "either MODEL or --model"),
         ("serve mistral-7b", "--config mistral-7b"),
         ("generate m", "Give MODEL and PROMPT"),
-        ("serve m --max-model-length 5", "--max-model-len"),
+        ("serve m --max-model-lne 5", "--max-model-len"),
         ("serve", "Name a model"),
         ("serve ./absent --port 0", "./absent is not a folder"),
         ("generate ./absent hello", "./absent is not a folder"),
