@@ -71,8 +71,7 @@ class Engine:
             self._compiling[request.id] = request, self._grammars.compile(grammar, request.sampling.stop_ids)
 
     def abort(self, request: int) -> None:
-        if compiling := self._compiling.pop(request, None):
-            compiling[1].cancel()
+        self._compiling.pop(request, None)
         self.scheduler.abort(request)
         self._sampler.remove(request)
 
@@ -94,17 +93,13 @@ class Engine:
             if self._pending and self._sampler.needs_history(step):
                 self._digest(outputs)  # while the device runs the forward pass
             self._pending.append(self.worker.sample(self._sampler.plan(step)))
+            self._end_failed_grammars(outputs)  # their rows were sampled with no mask
         if step.transfers:
             self.worker.start_transfers(step.transfers)
         stalled = not self._pending
         if len(self._pending) >= (self.depth if launched else 1):
             self._digest(outputs)
         self._finish_transfers(wait=stalled)
-        for request, reason in self._sampler.failures.items():
-            if request in scheduler.sequences:
-                self.abort(request)
-                outputs.finished[request] = Finish("error", reason, bad_request=True)
-        self._sampler.failures.clear()
         return outputs
 
     @torch.inference_mode()
@@ -185,6 +180,13 @@ class Engine:
             outputs.finished[request] = Finish(reason, NOT_FINITE if reason == "error" else None)
             self._sampler.remove(request)
         self._sampler.advance(progress.tokens)
+        self._end_failed_grammars(outputs)
+
+    def _end_failed_grammars(self, outputs: Outputs) -> None:
+        while self._sampler.failures:
+            request, reason = self._sampler.failures.popitem()
+            self.abort(request)
+            outputs.finished[request] = Finish("error", reason, bad_request=True)
 
 
 def _slice_logprobs(result: Result, first_sample: int, count: int, alternatives: int) -> Logprobs:

@@ -72,7 +72,6 @@ class Grammars:
 
     def compile(self, grammar: str, stop_ids: Sequence[int]) -> Future[Matcher]:
         result: Future[Matcher] = Future()
-        result.set_running_or_notify_cancel()
 
         def copy(compiled: "Future[LLMatcher]") -> None:
             try:

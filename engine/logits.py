@@ -23,10 +23,15 @@ def constrain(logits: Tensor, extras: Tensors) -> None:
         penalized = torch.where(old > 0, old / divisor, old * divisor).clamp(-1e30, 1e30)
         flat[places] = torch.where(old.isfinite(), penalized, old) + extras["edit_shift"]
     if (samples := extras.get("masked_samples")) is not None:
-        byte = torch.arange(256, device=logits.device)
-        by_byte = (byte[:, None] >> byte[:8] & 1).float().log()  # [256, 8]: 0 for a set bit, or else -inf
-        shifts = torch.nn.functional.embedding(extras["masks"].view(torch.uint8).int(), by_byte)
-        logits.index_add_(0, samples, shifts.flatten(1)[:, : logits.shape[1]])
+        logits.index_add_(0, samples, _mask_shifts(extras["masks"])[:, : logits.shape[1]])
+
+
+def _mask_shifts(masks: Tensor) -> Tensor:
+    """0 for each set bit and -inf for each clear one. A CPU is slow to shift bits out or to branch on them."""
+    byte = torch.arange(256, device=masks.device)
+    spread = ((byte[:, None] >> byte[:8] & 1) - 1).to(torch.int8).view(torch.int64)  # each bit as a byte: 0 or -1
+    flags = spread.take(masks.view(torch.uint8).long()).view(torch.int8)
+    return flags.int().bitwise_left_shift_(23).view(torch.float32)  # the bits of -inf are those of -1 << 23
 
 
 def summarize(logprobs: Tensor, tokens: Tensor, alternatives: int) -> DeviceLogprobs:

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from octavo.configs.sampling import Sampling
+from octavo.engine.logits import constrain
 from octavo.engine.messages import Request
 from support.running import answer, random_tokens, reference, reference_logprobs, requests_for, start
 
@@ -96,3 +97,24 @@ def test_non_finite_logits_fail_only_their_own_request(tiny, device, monkeypatch
     monkeypatch.undo()
     [recovered] = answer(engine, requests_for([poisoned]))
     assert (recovered.cached, recovered.finish.reason) == (0, "length")
+
+
+@pytest.mark.parametrize("vocabulary", [1, 33, 259])
+def test_masks_forbid_just_the_tokens_with_a_clear_bit(vocabulary, device):
+    words = np.random.default_rng(0).integers(-(1 << 31), 1 << 31, (2, -(-vocabulary // 32)), np.int32)
+    logits = torch.randn(3, vocabulary)
+    expected = logits.clone()
+    for row, mask in zip((2, 0), words.tolist(), strict=True):
+        expected[row, [token for token in range(vocabulary) if not mask[token // 32] >> token % 32 & 1]] = -torch.inf
+    extras = {"masks": torch.from_numpy(words), "masked_samples": torch.tensor([2, 0], dtype=torch.int32)}
+    constrain(logits := logits.to(device), {name: tensor.to(device) for name, tensor in extras.items()})
+    assert torch.equal(logits.cpu(), expected)
+
+
+@pytest.mark.parametrize("max_tokens", [2, 8])
+def test_a_grammar_that_runs_into_a_dead_end_fails_only_its_request(tiny, device, max_tokens):
+    stuck = Sampling(max_tokens, grammar='start: "ab"\n', stop_ids=[ord("b")])
+    failed, other = answer(start(tiny("llama"), device), [Request(0, [5], stuck), Request(1, [6], Sampling(8))])
+    assert failed.finish.bad_request and "no token here but a stop token" in failed.finish.error
+    assert failed.tokens == [ord("a")]
+    assert (other.finish.reason, len(other.tokens)) == ("length", 8)
