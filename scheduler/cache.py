@@ -1,7 +1,9 @@
 """The pages that each sequence holds: found in the index, allocated, published and released."""
 
+from collections.abc import Iterable
 from collections.abc import Sequence as Many
 from enum import Enum, auto
+from itertools import takewhile
 
 from ..configs.retention import PAGE_TOKENS, Retention, pages_for
 from .offload import Offload
@@ -9,7 +11,7 @@ from .pool import Pool
 from .prefix import ABSENT, DEVICE, Hit, Node, PrefixIndex, page_key
 from .sequence import Sequence
 
-WORTH_A_STEP = 8  # tokens that a sequence would rather copy in the next step than compute in this one
+STEP_COST = 1 / 8  # of the token budget: about what one more step costs, whatever is in it
 
 
 class Room(Enum):
@@ -49,11 +51,13 @@ class PageCache:
             return hit if self.offload.pays(loads, hit.tokens - near.tokens) else near
         return hit
 
-    def admit(self, sequence: Sequence, slot: int, reserved: int, may_wait: bool) -> Room:
-        """Gives a sequence its cached prefix, if all of its tokens fit beside `reserved` pages."""
+    def admit(self, sequence: Sequence, slot: int, reserved: int, queue: Iterable[Sequence]) -> Room:
+        """Gives a sequence its cached prefix, if all of its tokens fit beside `reserved` pages.
+
+        `queue` is the sequence and those that would be admitted after it.
+        """
         hit = self.lookup(sequence)
-        waits = may_wait and not self.whole_pages
-        if waits and self.index.gain_by_waiting(hit, sequence.tokens, sequence.reusable) >= WORTH_A_STEP:
+        if self._pays_to_wait(sequence, hit, queue):
             return Room.SOON
         need = reserved + sum(rule.peak_pages(len(sequence.tokens), self.chunk) for rule in self.lanes)
         if hit.tokens % PAGE_TOKENS and not self._fits(hit, need + len(self.lanes)):
@@ -130,6 +134,13 @@ class PageCache:
     def forget_tenant(self, tenant: str) -> None:
         for node in list(self.index.detach_tenant(tenant).subtree()):
             self.offload.forget(node)
+
+    def _pays_to_wait(self, sequence: Sequence, hit: Hit, queue: Iterable[Sequence]) -> bool:
+        """A burst's prefix may end inside a page that this step writes, which only the next step can copy."""
+        gain = 0 if self.whole_pages else self.index.gain_by_waiting(hit, sequence.tokens, sequence.reusable)
+        span = slice(max(0, hit.tokens - PAGE_TOKENS), hit.tokens + gain)
+        burst = takewhile(lambda other: gain and other.tokens[span] == sequence.tokens[span], queue)
+        return gain * sum(1 for _ in burst) >= STEP_COST * self.chunk
 
     def _split(self, hit: Hit) -> tuple[list[int], list[tuple[Node, int]]]:
         """The pages that a hit needs: those on the device, and the (node, lane) of those to load."""

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Collection
 from collections.abc import Sequence as Many
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -187,9 +187,8 @@ class Scheduler:
                 return
             # A page for each running sequence, or the newcomer would soon be preempted again.
             reserved = sum(map(cache.owed, behind)) + len(self.running) * len(cache.lanes)
-            # A step that is a quarter full is bound by arithmetic, so ending it early costs nothing.
-            may_wait = 4 * budget <= 3 * self.limits.max_tokens
-            if (room := cache.admit(sequence, self._free_slots[-1], reserved, may_wait)) is not Room.NOW:
+            queue = islice(self.waiting.sequences, len(self._free_slots))
+            if (room := cache.admit(sequence, self._free_slots[-1], reserved, queue)) is not Room.NOW:
                 self._refused = (sequence, cache.available) if room is Room.NONE else None
                 return
             del self.waiting.sequences[0], self._free_slots[-1]

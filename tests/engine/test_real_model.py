@@ -20,7 +20,7 @@ def prompts(smol):
 def test_alone_together_and_cached(smol, prompts, device):
     engine, requests = start(smol, device), requests_for(prompts, 6)
     together = answer(engine, requests)
-    assert together[3].cached == 40  # from the first prompt, for whose step it waited
+    assert together[3].cached == 32  # from the row beside it
     engine.reset_prefixes("")
     alone = [answer(engine, [request])[0] for request in requests]
     again = answer(engine, requests)

@@ -52,6 +52,14 @@ def test_a_burst_also_computes_once_the_part_of_a_page_that_its_prefix_ends_in()
     assert simulation.scheduler.computed_tokens == 1500 + 16 * 30
 
 
+def test_small_bursts_do_not_hold_up_admission():
+    simulation = simulate(pages=200, max_rows=16, max_tokens=1024)
+    for request in range(16):
+        add(simulation, text(48, seed=request // 2) + text(10, seed=100 + request))
+    simulation.step()
+    assert len(simulation.scheduler.running) == 16
+
+
 def test_pages_of_the_same_step_do_not_hide_a_cached_start():
     simulation = simulate(max_tokens=1024)
     cached(simulation, text(20) + text(40, seed=1))
