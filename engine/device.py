@@ -2,8 +2,9 @@
 
 import mmap
 import time
+import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 import torch
@@ -68,8 +69,7 @@ class Device:
     def allocate(self, nbytes: int) -> Tensor:
         if self.torch_device.type != "cpu":
             return torch.empty(nbytes, dtype=torch.uint8, device=self.torch_device)
-        raw = np.empty(nbytes + 4096, np.uint8)  # NumPy asks for huge pages, and torch does not
-        return torch.from_numpy(raw[-raw.ctypes.data % 4096 :][:nbytes])
+        return torch.from_numpy(_aligned_bytes(nbytes))
 
     def touch(self, page: Tensor) -> None:
         """Memory is slow the first time that it is written, above all in a VM. This changes no byte."""
@@ -131,8 +131,13 @@ class CudaDevice(Device):
         return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
 
     def allocate_host(self, nbytes: int) -> Tensor:
+        # Pinning holds a lock that kernel launches need, so the slow part, the first write, comes before it.
+        memory, runtime = _aligned_bytes(nbytes), cast(Any, torch.cuda.cudart())
+        memory[:: mmap.PAGESIZE] = 0
         with torch.cuda.device(self.torch_device):  # called from a thread of its own
-            return torch.empty(nbytes, dtype=torch.uint8, pin_memory=True)
+            torch.cuda.check_error(runtime.cudaHostRegister(memory.ctypes.data, nbytes, 0))
+        weakref.finalize(memory, runtime.cudaHostUnregister, memory.ctypes.data).atexit = False
+        return torch.from_numpy(memory)
 
     def upload(self, array: np.ndarray, into: Tensor | None = None) -> Tensor:
         # Each upload has its own pinned buffer, which torch does not reuse before the copy has run.
@@ -176,6 +181,12 @@ class CudaDevice(Device):
             return result
 
         return replay
+
+
+def _aligned_bytes(count: int) -> np.ndarray:
+    """Whole pages of the system's, shared with nothing else. NumPy asks for huge ones, and torch does not."""
+    raw = np.empty(count + 2 * mmap.PAGESIZE, np.uint8)
+    return raw[-raw.ctypes.data % mmap.PAGESIZE :][:count]
 
 
 def open_device(choice: str, index: int = 0) -> Device:

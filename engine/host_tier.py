@@ -12,7 +12,7 @@ from ..configs.machine import free_ram
 from ..scheduler.step import Transfer
 from .device import Device, Mark
 
-SLAB_BYTES = 1 << 28  # a power of two, because torch rounds pinned allocations up to one
+SLAB_BYTES = 1 << 28
 RUNNING, FAILED, DONE = range(3)  # in this order, the least over the ranks is the state of all
 
 Least = Callable[[list[int]], list[int]]  # the smallest of each number over all ranks
@@ -31,12 +31,7 @@ class HostTier:
 
     def __init__(self, device: Device, arena: Tensor, nbytes: int, least: Least) -> None:
         self._device, self._arena, self._least = device, arena, least
-        page_bytes = arena.shape[1]
-        slab_bytes = max(SLAB_BYTES, 1 << page_bytes.bit_length())
-        slabs, rest = divmod(nbytes, slab_bytes)
-        sizes = [slab_bytes] * slabs + [1 << bit for bit in reversed(range(rest.bit_length())) if rest >> bit & 1]
-        self._slab_sizes = [size for size in sizes if size >= page_bytes]
-        self.planned_pages = sum(size // page_bytes for size in self._slab_sizes)
+        self.planned_pages = nbytes // arena.shape[1]
         self.pages: list[tuple[Tensor, int]] = []  # (slab, row)
         self._copying: dict[int, tuple[Mark, Mark] | None] = {}  # None if it failed
         self._closing = threading.Event()
@@ -77,17 +72,15 @@ class HostTier:
     def _pin(self) -> None:
         page_bytes = self._arena.shape[1]
         # Pinned memory cannot be reclaimed, and servers that started together all counted on the same RAM.
-        floor = (free_ram() - sum(self._slab_sizes)) // 3
-        for size in self._slab_sizes:
-            if self._closing.is_set():
-                return
+        floor = (free_ram() - self.planned_pages * page_bytes) // 3
+        while (left := self.planned_pages - len(self.pages)) and not self._closing.is_set():
+            size = min(left, max(1, SLAB_BYTES // page_bytes)) * page_bytes
             try:
                 if free_ram() - size < floor:
                     raise MemoryError("the RAM has run low")
-                slab = self._device.allocate_host(size)
+                slab = self._device.allocate_host(size).view(-1, page_bytes)
             except (MemoryError, RuntimeError) as error:
                 log.warning("The host tier stops at %d of %d pages: %s", len(self.pages), self.planned_pages, error)
                 self.planned_pages = len(self.pages)
                 return
-            slab = slab[: size // page_bytes * page_bytes].view(-1, page_bytes)
             self.pages += [(slab, row) for row in range(len(slab))]

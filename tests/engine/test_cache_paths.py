@@ -5,11 +5,13 @@ from collections import defaultdict
 from dataclasses import replace
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from octavo.configs.errors import OctavoError
 from octavo.configs.sampling import WHOLE_VOCABULARY
 from octavo.engine.device import Device, PassedMark
+from octavo.engine.engine import READY_BYTES
 from support.running import (
     Answer,
     answer,
@@ -245,10 +247,13 @@ def test_a_host_tier_that_cannot_be_allocated_means_recompute(tiny):
     assert engine.stats().pages_offloaded == 0
 
 
-def test_an_idle_engine_readies_a_bounded_part_of_the_pool_and_changes_no_page(tiny, monkeypatch):
-    engine, prompt = start(tiny("llama")), random_tokens(100)
-    monkeypatch.setattr("octavo.engine.engine.READY_BYTES", 10 * engine.info.page_bytes)
-    answer(engine, requests_for([prompt]))
-    before = engine.worker.runner.arena.clone()
-    assert sum(iter(engine.prepare, False)) == 4 + 10
-    assert torch.equal(engine.worker.runner.arena, before)
+def test_an_idle_engine_readies_a_bounded_part_of_the_pool_and_changes_no_page(tiny):
+    engine = start(tiny("llama"), kv_cache_tokens=1 << 21)
+    assert engine.worker.runner.arena.nbytes > 1.5 * READY_BYTES
+    answer(engine, requests_for([random_tokens(100)]))
+    used = engine.worker.runner.arena[:4]
+    before, resident = used.clone(), psutil.Process().memory_info().rss
+    while engine.prepare():
+        pass
+    assert psutil.Process().memory_info().rss - resident == pytest.approx(READY_BYTES, rel=0.25)
+    assert torch.equal(used, before)
