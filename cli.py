@@ -3,7 +3,6 @@
 import importlib
 import inspect
 import logging
-import os
 import sys
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, get_args, get_origin
@@ -96,16 +95,19 @@ def _with_flags(function: Callable[..., Any]) -> Callable[..., Any]:
 
     def command(config: str | None, model_flag: str | None, **values: Any) -> None:
         flags = {field: values.pop(field) for field in schema.model_fields}
-        if following and values[following] is None:  # a lone argument is this one, if MODEL comes from elsewhere
-            if flags["model"] is None or not (config or model_flag or os.environ.get("OCTAVO_MODEL")):
-                raise typer.BadParameter(f"Give MODEL and {following.upper()}.")
-            values[following], flags["model"] = flags["model"], None
-        if model_flag and flags["model"] not in (None, model_flag):
+        # A lone argument is the one that follows MODEL, if the model is named elsewhere.
+        lone = flags.pop("model") if following and values[following] is None else None
+        if model_flag and flags.get("model") not in (None, model_flag):
             raise typer.BadParameter("Give either MODEL or --model.")
-        function(**{name: load_settings(schema, flags | {"model": model_flag or flags["model"]}, config)}, **values)
+        settings = load_settings(schema, flags | {"model": model_flag or flags.get("model")}, config, lone)
+        if following and values[following] is None:
+            if lone in (None, settings.model):
+                raise typer.BadParameter(f"Give {following.upper()} too.")
+            values[following] = lone
+        function(**{name: settings}, **values)
 
     model = typer.Argument(metavar="MODEL", help=schema.model_fields["model"].description)
-    config = typer.Option(metavar="FILE", envvar="OCTAVO_CONFIG", help="A YAML file of settings, or a preset's name.")
+    config = typer.Option(metavar="FILE", help="A YAML file of settings, or a preset's name.")
     parameters = [
         _parameter("model", Annotated[str | None, model]),
         *(_parameter(key, each.annotation, None if key == following else each.default) for key, each in own.items()),

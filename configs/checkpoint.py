@@ -30,6 +30,8 @@ class Checkpoint:
 
     @classmethod
     def find(cls, name: str, revision: str | None = None) -> "Checkpoint":
+        if not name:
+            raise OctavoError("The model's name is empty.")
         folder = Path(name).expanduser()
         if not folder.is_dir():
             if folder.exists() or name.startswith((".", "/", "~")):

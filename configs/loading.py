@@ -24,7 +24,9 @@ class Given(NamedTuple):
     origin: str  # what an error calls it
 
 
-def load_settings(schema: type[Settings], flags: Mapping[str, Any], config: str | None = None) -> Settings:
+def load_settings(
+    schema: type[Settings], flags: Mapping[str, Any], config: str | None = None, fallback_model: str | None = None
+) -> Settings:
     """`flags` that are None were not given. A file written for the server also suits the other commands."""
     # Each key by its spellings: `no_speculation: true` is `speculation: false`, as with the flags.
     fields = ServerSettings.model_fields | schema.model_fields
@@ -37,7 +39,8 @@ def load_settings(schema: type[Settings], flags: Mapping[str, Any], config: str 
         if name.upper().startswith("OCTAVO_") and (near := difflib.get_close_matches(name[7:].lower(), names, 1, 0.8)):
             log.warning("%a is not a setting, and is ignored. The nearest is %s.", name, variables[near[0]])
     sources = [
-        _read_config(config) if config else [],
+        [Given("model", fallback_model, "MODEL")],
+        _read_config(config) if (config := config or os.environ.get("OCTAVO_CONFIG")) else [],
         [Given(key, os.environ[name], name) for key, name in variables.items() if os.environ.get(name)],
         [Given(key, value, f"--{_dashed(key)}") for key, value in flags.items()],
     ]

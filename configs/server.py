@@ -17,7 +17,7 @@ def _check_key(key: str) -> str:
 
 
 def _as_browsers_send(origin: str) -> str:
-    if not (found := re.fullmatch(r"(\*|null|[a-z][a-z0-9+.-]*://[^/\s]+)/?", origin.lower())):
+    if not (found := re.fullmatch(r"(\*|null|[a-z][a-z0-9+.-]*://[^/*\s]+)/?", origin.lower())):
         raise ValueError("An origin is `*`, or a scheme and host such as https://example.com")
     return re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", found[1])
 

@@ -27,7 +27,7 @@ class EngineSettings(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
-    model: str = Field(min_length=1, description="A hub name or a folder.")
+    model: str = Field(description="A hub name or a folder.")
     revision: str | None = Field(default=None, description="The hub branch, tag or commit.")
     load_format: Literal["auto", "dummy"] = Field(
         default="auto", description="`dummy` makes random weights from config.json alone."

@@ -38,20 +38,15 @@ class Decoder:
         self.head = loader.linear(HEAD) if loader.has(f"{HEAD}.weight") else self.embedding
 
     def __call__(
-        self,
-        tokens: Tensor,
-        batch: Batch,
-        caches: Sequence[Cache],
-        expanded: Sequence[ExpandedRow] = (),
-        keep: Tensor | None = None,
+        self, tokens: Tensor, batch: Batch, caches: Sequence[Cache], expanded: Sequence[ExpandedRow], keep: Tensor
     ) -> Tensor:
-        """The final hidden state of the tokens that `keep` lists, or of all."""
+        """The final hidden state of the tokens that `keep` lists."""
         norm, eps, context = self.backend.norm, self.eps, Context(batch, self.rope, expanded)
         residual, x = self._embed(tokens), None
         for block, cache in zip(self.blocks, caches, strict=True):
             x = norm(residual, block.attention_norm, eps) if x is None else norm(x, block.attention_norm, eps, residual)
             x = self._sum_ranks(block.attention(x, cache, context))
-            if keep is not None and block is self.blocks[-1]:  # the other tokens have written all their KV
+            if block is self.blocks[-1]:  # the other tokens have written all their KV
                 x, residual = x.index_select(0, keep), residual.index_select(0, keep)
             x = self._sum_ranks(block.mlp(norm(x, block.mlp_norm, eps, residual)))
         assert x is not None

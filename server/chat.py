@@ -25,7 +25,10 @@ def chat(
     """Chat with a running server. Ctrl-C stops a reply, /clear starts again, and Ctrl-D leaves."""
     url = f"{server_root(url)}/v1"
     key = (api_key or "").split(",")[0].strip()
-    model = json.loads(b"".join(_lines(f"{url}/models", key)))["data"][0]["id"]
+    try:
+        model = json.loads(b"".join(_lines(f"{url}/models", key)))["data"][0]["id"]
+    except (ValueError, LookupError, TypeError):
+        raise OctavoError(f"{url}/models lists no model. Is that an OpenAI-style server?") from None
     options = {"model": model, "max_tokens": max_tokens, "temperature": temperature, "stream": True}
     messages = start = [{"role": "system", "content": system}] if system else []
     if sys.stdin.isatty():

@@ -20,9 +20,9 @@ class Dispatcher:
     info: EngineInfo
 
     def __init__(self, process: EngineProcess, prompter: Prompter, name: str) -> None:
-        self.prompter = prompter
+        self.prompter, self.name = prompter, name
         self.metrics = Metrics(name)
-        self.failure: ServerError | None = None  # set once nothing more can be served
+        self.failure: str | None = None  # why nothing more can be served
         self.running: dict[int, Choice] = {}  # by the engine's id
         self.open_choices = 0  # also those that have ended and are not yet read
         self._process = process
@@ -32,13 +32,16 @@ class Dispatcher:
         self.info = self.metrics.info = await self._process.connect(self._on_step, self.fail)
         self.prompter.max_model_len, self.prompter.vocab_size = self.info.max_model_len, self.info.vocab_size
 
+    def check_alive(self) -> None:
+        if self.failure:
+            raise ServerError(self.failure, 503)
+
     @contextlib.contextmanager
     def generate(
         self, jobs: Sequence[Job], stream: bool, tenant: str = "", arrival: float | None = None
     ) -> Iterator[Generation]:
         """Leaving the block aborts whatever still runs."""
-        if self.failure:
-            raise ServerError(str(self.failure), self.failure.status)
+        self.check_alive()
         generation = Generation(jobs, self.prompter.tokenizer, stream, arrival)
         requests = []
         for choice in generation.choices:
@@ -69,7 +72,7 @@ class Dispatcher:
 
     def fail(self, reason: str) -> None:
         """Ends every generation, now and later."""
-        self.failure = self.failure or ServerError(reason, 503)
+        self.failure = self.failure or reason
         for generation in {choice.generation for choice in self.running.values()}:
             self.abort(generation, ServerError(reason, 503))
 

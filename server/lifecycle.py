@@ -108,8 +108,7 @@ class Lifecycle:
         before, reported_at = metrics.snapshot(), time.monotonic()
         while not self._deadline or (self._server.server_state.tasks and time.monotonic() < self._deadline):
             await asyncio.sleep(TICK_SECONDS)
-            if dispatcher.failure:
-                raise OctavoError(str(dispatcher.failure))
+            dispatcher.check_alive()
             stuck = dispatcher.running and metrics.stats.computed_tokens == computed
             computed, stalled = metrics.stats.computed_tokens, stalled + TICK_SECONDS if stuck else 0.0
             if stalled > self._settings.stall_timeout and not dispatcher.info.interpreted:

@@ -49,7 +49,7 @@ class Api:
 
     def __init__(self, settings: ServerSettings, dispatcher: Dispatcher) -> None:
         self.loaded = asyncio.Event()
-        self._name = settings.served_model_name or settings.model
+        self._name = dispatcher.name
         self._queue_limit = settings.max_queued_seqs
         self._dispatcher, self._prompter = dispatcher, dispatcher.prompter
         self._created = int(time.time())
@@ -149,8 +149,7 @@ class Api:
 
     async def _serving(self) -> None:
         await self.loaded.wait()
-        if failure := self._dispatcher.failure:
-            raise ServerError(str(failure), 503)
+        self._dispatcher.check_alive()
 
     async def _read(self, request: Request, work: Callable[[Any], Result]) -> Result:
         await self._serving()
