@@ -207,9 +207,7 @@ def render(report: dict[str, Any]) -> list[RenderableType]:
             ["Cache format", f"A token{each}", f"The batch{each}", *capacity],
             formats,
         ),
-        table(
-            "With other attention" + ", on all GPUs together" * bool(each), ["Attention", "A token", "The batch"], types
-        ),
+        table("With other attention" + ", before sharding" * bool(each), ["Attention", "A token", "The batch"], types),
         f"When choosing a model for this context and --priority {report['priority']}, "
         f"the usual pick is {report['recommended_attention']}.\n",
         report["command"]
