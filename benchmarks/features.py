@@ -24,6 +24,7 @@ from octavo.tools.corpus import BUILT_IN, read_text
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 OCTAVO = [sys.executable, "-P", "-m", "octavo"]
 CHARACTERS, TOKENS = 400, 32  # in a usual prompt, and in its answer
+SETTLE_SECONDS = 0.4  # two engines share the cores, and the one that just ran may be readying pages
 SIZES = {"One request": (1, 1), "Ten at once": (10, 1), "One ten times as long": (1, 10)}
 FORMATS = {name: {"kv_cache_dtype": name} for name in ("int8", "fp8", "int4")}
 ENGINE = {"offload": {"kv_cache_tokens": 4096, "host_cache_gb": 1}, "no speculation": {"speculation": False}}
@@ -61,6 +62,7 @@ def in_python(llm: LLM, prompts: list[str], fields: dict[str, Any]) -> None:
 
 
 def seconds(complete: Any, fields: dict[str, Any], requests: int, scale: int) -> float:
+    time.sleep(SETTLE_SECONDS)
     prompts, start = [passage(scale) for _ in range(requests)], time.perf_counter()
     complete(prompts, {"max_tokens": scale * TOKENS, "ignore_eos": True, "temperature": 0.8, "top_p": 0.9} | fields)
     return time.perf_counter() - start
