@@ -1,5 +1,6 @@
 """What is done to logits on the device besides sampling: edits, masks and logprobs."""
 
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -28,10 +29,15 @@ def constrain(logits: Tensor, extras: Tensors) -> None:
 
 def _mask_shifts(masks: Tensor) -> Tensor:
     """0 for each set bit and -inf for each clear one. A CPU is slow to shift bits out or to branch on them."""
-    byte = torch.arange(256, device=masks.device)
-    spread = ((byte[:, None] >> byte[:8] & 1) - 1).to(torch.int8).view(torch.int64)  # each bit as a byte: 0 or -1
-    flags = spread.take(masks.view(torch.uint8).long()).view(torch.int8)
+    flags = _spread_bits(masks.device).take(masks.view(torch.uint8).long()).view(torch.int8)
     return flags.int().bitwise_left_shift_(23).view(torch.float32)  # the bits of -inf are those of -1 << 23
+
+
+@cache
+def _spread_bits(device: torch.device) -> Tensor:
+    """For each byte, an int64 that has a byte for each of its bits: 0 if the bit is set, or else -1."""
+    byte = torch.arange(256, device=device)
+    return ((byte[:, None] >> byte[:8] & 1) - 1).to(torch.int8).view(torch.int64)
 
 
 def summarize(logprobs: Tensor, tokens: Tensor, alternatives: int) -> DeviceLogprobs:

@@ -137,9 +137,10 @@ class PageCache:
 
     def _pays_to_wait(self, sequence: Sequence, hit: Hit, queue: Iterable[Sequence]) -> bool:
         """A burst's prefix may end inside a page that this step writes, which only the next step can copy."""
-        gain = 0 if self.whole_pages else self.index.gain_by_waiting(hit, sequence.tokens, sequence.reusable)
+        if self.whole_pages or not (gain := self.index.gain_by_waiting(hit, sequence.tokens, sequence.reusable)):
+            return False
         span = slice(max(0, hit.tokens - PAGE_TOKENS), hit.tokens + gain)
-        burst = takewhile(lambda other: gain and other.tokens[span] == sequence.tokens[span], queue)
+        burst = takewhile(lambda other: other.tokens[span] == sequence.tokens[span], queue)
         return gain * sum(1 for _ in burst) >= STEP_COST * self.chunk
 
     def _split(self, hit: Hit) -> tuple[list[int], list[tuple[Node, int]]]:

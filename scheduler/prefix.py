@@ -107,7 +107,7 @@ class PrefixIndex:
     def gain_by_waiting(self, hit: Hit, tokens: array, limit: int) -> int:
         """The further tokens that a hit of a page or more could copy, once the step being built has run."""
         whole, part = divmod(hit.tokens, PAGE_TOKENS)
-        if not whole:
+        if not (whole and self.unwritten):
             return 0
         common, closest = hit.nodes[whole - 1].closest_child(page_key(tokens, whole, limit))
         return common - part if closest in self.unwritten else 0

@@ -11,6 +11,7 @@ from ..configs.errors import OctavoError, RequestError
 from ..configs.sampling import Sampling
 
 MAX_LOGPROBS = 20
+DEFAULT_MAX_TOKENS = 16
 # These default to generation_config.json.
 MODEL_DEFAULTS = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
 
@@ -39,7 +40,7 @@ class SamplingParams(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
     n: int = Field(default=1, ge=1, le=128)
-    max_tokens: int | None = Field(default=16, ge=0)  # None: what the context leaves
+    max_tokens: int | None = Field(default=DEFAULT_MAX_TOKENS, ge=0)  # None: what the context leaves
     min_tokens: int = Field(default=0, ge=0)
     temperature: float | None = Field(default=None, ge=0, le=2)
     top_p: float | None = Field(default=None, ge=0, le=1)

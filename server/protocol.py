@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Discriminator, Field, Tag, model_validator
 
-from .params import MAX_LOGPROBS, SamplingParams, StructuredOutputs, TokenIds
+from .params import DEFAULT_MAX_TOKENS, MAX_LOGPROBS, SamplingParams, StructuredOutputs, TokenIds
 
 MAX_CHOICES = 1024  # prompts times n
 MAX_MESSAGES = 16384
@@ -182,7 +182,7 @@ Prompts = Annotated[list[Prompt], Field(max_length=MAX_CHOICES, fail_fast=True),
 
 class CompletionRequest(GenerationRequest):
     prompt: Annotated[Text | Ids | Prompts, Discriminator(_prompt_kind)]
-    max_tokens: int | None = Field(default=16, ge=0, validation_alias=LENGTH_NAMES)
+    max_tokens: int | None = Field(default=DEFAULT_MAX_TOKENS, ge=0, validation_alias=LENGTH_NAMES)
     add_special_tokens: bool = True
 
     @property

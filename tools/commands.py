@@ -36,7 +36,7 @@ def plan(
     settings: EngineSettings,
     context: Annotated[int | None, Option(min=2, help="Tokens in a request.  [default: up to 8192]")] = None,
     batch: Annotated[int, Option(min=1, max=4096, help="Requests at once.")] = 1,
-    gpu: Annotated[str | None, Option(help="H100 (the default), H200, B200, L40S, RTX-4090 and others.")] = None,
+    gpu: Annotated[str, Option(help="H100, H200, B200, A100-80GB, L40S, RTX-4090 and others.")] = "H100",
     gpu_gb: Annotated[float | None, Option(min=1, max=4096, help="GiB, in place of that GPU's.")] = None,
     gpu_bandwidth: Annotated[float | None, Option(min=1, help="GB/s, in place of that GPU's.")] = None,
     priority: Annotated[Literal["balanced", "latency", "accuracy"], Option(help="What matters most.")] = "balanced",

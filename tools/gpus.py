@@ -26,17 +26,17 @@ GPUS = [
 ]
 
 
-def find_gpu(name: str | None, gib: float | None = None, gb_per_s: float | None = None) -> Gpu:
+def find_gpu(name: str, gib: float | None = None, gb_per_s: float | None = None) -> Gpu:
     """The figures replace the named GPU's, or describe one that is not listed."""
 
     def plain(text: str) -> str:
         return "".join(filter(str.isalnum, text.upper())).removeprefix("NVIDIA")
 
     for gpu in GPUS:
-        if plain(gpu.name) == plain(name or "H100"):
+        if plain(gpu.name) == plain(name):
             label = "GPU" if gib or gb_per_s else gpu.name
             return Gpu(label, gib or gpu.gib, gb_per_s or gpu.gb_per_s, gpu.fp8)
-    if name and gib and gb_per_s:
+    if gib and gb_per_s:
         return Gpu(name, gib, gb_per_s)
     raise OctavoError(
         f"There is no GPU named {name!r}. Choose from {', '.join(gpu.name for gpu in GPUS)}, "

@@ -151,7 +151,7 @@ def test_octavo_chat(real):
 
     assert "Paris" in run("What is the capital of France?\n", "one").stdout
     refused = run("Hello\n", "wrong")
-    assert refused.returncode == 1 and "needs a valid key" in refused.stderr
+    assert refused.returncode == 1 and refused.stderr.startswith(f"octavo: {real.url}/v1/models needs a valid key")
 
 
 def test_a_script_with_no_main_guard_and_octavo_generate_agree(tiny, tmp_path):
@@ -206,7 +206,8 @@ def test_llm(tiny, tmp_path):
         with pytest.raises(OctavoError, match="not valid Unicode"):
             llm.generate("cut \ud83d")
         bad, good = llm.generate(["a", "b"], [SamplingParams(structured_outputs={"regex": regex}) for regex in "(x"])
-        assert bad.error.endswith("unclosed group") and not bad.outputs and good.outputs[0].text == "x"
+        assert "invalid regex" in bad.error and not bad.outputs and good.outputs[0].text == "x"
+        assert bad.error.endswith("unclosed group")
     assert ended(engine)
     with pytest.raises(OctavoError, match="closed"):
         llm.generate("a")

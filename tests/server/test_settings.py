@@ -171,7 +171,7 @@ def test_help_lists_every_setting_and_imports_nothing_slow():
         ("generate --model m", "Give PROMPT"),
         ("generate HuggingFaceTB/SmolLM2-135M-Instruct --config smollm2-cpu", "Give PROMPT"),
         ("serve m --allowed-origins https://*.example.com", "a scheme and host"),
-        ("serve m --max-model-lne 5", "--max-model-len"),
+        ("serve m --max-model-length 5", "Possible options: --max-model-len"),
         ("serve", "Name a model"),
         ("serve ./absent --port 0", "./absent is not a folder"),
         ("generate ./absent hello", "./absent is not a folder"),
