@@ -64,5 +64,6 @@ class EngineSettings(BaseModel):
     prefix_caching: bool = Field(default=True, description="Reuse the pages of prefixes seen before.")
     prefix_attention: bool = Field(default=True, description="Read a shared prefix once for all its rows.")
     speculation: bool = Field(default=True, description="Draft tokens from the context and verify them.")
-    enforce_eager: bool = Field(default=False, description="Do not replay decode steps from graphs.")
+    enforce_eager: bool = Field(default=False, description="Do not replay steps from graphs.")
+    self_check: bool = Field(default=True, description="On a GPU, compare the kernels with plain torch at start.")
     tensor_parallel_size: int = Field(default=1, ge=1, description="Devices that the model is spread over.")
