@@ -112,7 +112,12 @@ def walk(model, cache_format, capability, ranks=1, whole=False):
     with tempfile.TemporaryDirectory() as folder, absent_gpu(capability) as launches:
         Path(folder, "config.json").write_text(json.dumps(config))
         settings = EngineSettings(
-            model=folder, load_format="dummy", kv_cache_dtype=cache_format, kv_cache_tokens=1 << 18, host_cache_gb=0
+            model=folder,
+            load_format="dummy",
+            kv_cache_dtype=cache_format,
+            kv_cache_tokens=1 << 18,
+            host_cache_gb=0,
+            self_check=False,  # the meta device computes nothing
         )
         device = MetaGpu(launches)
         try:
