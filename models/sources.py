@@ -3,21 +3,20 @@
 import re
 import zlib
 from collections.abc import Sequence
-from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ..configs.architecture import Architecture
 from ..configs.checkpoint import Checkpoint
 from ..configs.errors import OctavoError
 from ..configs.log import log
-from ..configs.tensors import EMBEDDING, FP8_BLOCK, HEAD, TensorSpec, tensor_specs
+from ..configs.tensors import EMBEDDING, FP8_BLOCK, HEAD, WHOLE, Shard, TensorSpec, tensor_specs
+from .files import DTYPES, PLAIN_DTYPES, Extent, Stored, read_header
+from .read_ahead import ReadAhead
 
 SCALE_SUFFIXES = ("_scale_inv", "_scale")  # both multiply, whatever the name says
-PLAIN_DTYPES = ("BF16", "F16", "F32", "F64")
 # Frequencies are recomputed. Activations stay unquantized, and the cache finds its own scales.
 UNUSED = re.compile(r".*\.(rotary_emb\.inv_freq|input_scale|[qkv]_scale|kv_scale)")
 DUMMY_DEVIATION = 0.02
@@ -35,48 +34,48 @@ class Source(Protocol):
         ...
 
 
-class Stored(NamedTuple):
-    path: Path
-    shape: tuple[int, ...]
-    dtype: str
-
-
 class CheckpointSource:
-    """Checks every name and shape against the architecture before it reads any tensor."""
+    """Checks every name and shape against the architecture before it reads any tensor.
 
-    def __init__(self, checkpoint: Checkpoint, model: Architecture) -> None:
+    It gives any slice of any tensor, and reads ahead the rows that `shard` has a part in.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, model: Architecture, shard: Shard = WHOLE) -> None:
         self.specs = tensor_specs(model)
         self._stored: dict[str, Stored] = {}
         for path in checkpoint.weight_files():
-            with _open(path) as file:
-                for name in file.keys():  # noqa: SIM118 (not a dict)
-                    view = file.get_slice(name)
-                    self._stored[name] = Stored(path, tuple(view.get_shape()), view.get_dtype())
+            self._stored |= read_header(path)
         if f"{HEAD}.weight" in self._stored:  # even if the config says that it is tied
             self.specs[f"{HEAD}.weight"] = self.specs[f"{EMBEDDING}.weight"]
         self._scale_names: dict[str, str] = {}
         for name, spec in self.specs.items():
             self._check(name, spec, model)
         self._check_leftovers(model)
+        self._read_ahead = ReadAhead({name: self._extents(name, shard) for name in self.specs})
 
     def is_fp8(self, name: str) -> bool:
         return name in self._scale_names
 
     def fill(self, name: str, spans: Sequence[range], out: Tensor) -> None:
-        # Opened for each tensor, so that the mapped pages of earlier ones do not add up.
-        with _open(self._stored[name].path) as file:
-            out.copy_(file.get_slice(name)[tuple(slice(span.start, span.stop) for span in spans)])
+        self._read_ahead.wait_for(name)
+        rows, *others = spans
+        values = self._stored[name].rows(rows).mapped()
+        out.copy_(values[:, *(slice(span.start, span.stop) for span in others)])
 
     def scales(self, name: str, spans: Sequence[range]) -> Tensor:
         scale_name, (height, _), (rows, columns) = self._scale_names[name], self.specs[name].shape, spans
-        with _open(self._stored[scale_name].path) as file:
-            scales = file.get_tensor(scale_name).float()
+        scales = self._stored[scale_name].mapped().to(torch.float32, copy=True)
         scales = scales.reshape(-1, 1) if scales.dim() < 2 else scales
         if len(scales) != height:
             scales = scales.repeat_interleave(FP8_BLOCK if len(scales) > 1 else height, 0)
         if scales.shape[1] > 1:
             scales = scales[:, columns.start // FP8_BLOCK : -(-columns.stop // FP8_BLOCK)]
         return scales[rows.start : rows.stop]
+
+    def _extents(self, name: str, shard: Shard) -> list[Extent]:
+        """Ranks that divide the columns need the same rows, which their shared page cache fetches once."""
+        rows = self._stored[name].rows(self.specs[name].spans(shard)[0])
+        return [rows.extent, self._stored[self._scale_names[name]].extent] if self.is_fp8(name) else [rows.extent]
 
     def _check(self, name: str, spec: TensorSpec, model: Architecture) -> None:
         if (stored := self._stored.get(name)) is None:
@@ -92,7 +91,7 @@ class CheckpointSource:
         if model.weight_format == "fp8_block":
             shapes.append((-(-height // FP8_BLOCK), -(-width // FP8_BLOCK)))
         for scale_name in (name + suffix for suffix in SCALE_SUFFIXES):
-            if scale_name in self._stored and self._stored[scale_name].shape in shapes:
+            if (scales := self._stored.get(scale_name)) and scales.shape in shapes and scales.dtype in DTYPES:
                 self._scale_names[name] = scale_name
                 return
         raise OctavoError(f"{name} is FP8, and the checkpoint has no scales of a fitting shape for it.")
@@ -133,10 +132,3 @@ class DummySource:
     def scales(self, name: str, spans: Sequence[range]) -> Tensor:
         rows, columns = map(len, spans)
         return torch.tensor(DUMMY_DEVIATION).expand(rows, -(-columns // FP8_BLOCK) if self._blocks else 1)
-
-
-def _open(path: Path) -> safe_open:
-    try:
-        return safe_open(path, "pt")
-    except (SafetensorError, OSError) as error:
-        raise OctavoError(f"{path} is cut off or damaged ({error}). Download it again.") from None
