@@ -15,6 +15,8 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
 
+collect_ignore = ["cuda"]  # they need the CUDA build of torch, so `make test-cuda` names them
+
 
 def pytest_addoption(parser):
     parser.addoption("--offline", action="store_true", help="skip the tests that need the hub")

@@ -21,7 +21,9 @@ SCRIPTED = [sys.executable, "-P", str(Path(__file__).with_name("standin.py"))]
 
 
 def environment(**variables):
-    return {key: value for key, value in os.environ.items() if not key.startswith("OCTAVO_")} | variables
+    """This process's, less Octavo's own settings. A variable that is given as None is left out."""
+    inherited = {key: value for key, value in os.environ.items() if not key.startswith("OCTAVO_")}
+    return {key: value for key, value in (inherited | variables).items() if value is not None}
 
 
 def script(say, **options):
