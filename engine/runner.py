@@ -1,6 +1,5 @@
 """Runs steps on one device. Nothing here waits for it, but `Pending.wait`."""
 
-from bisect import bisect_left
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -8,22 +7,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..configs.budget import SHORT_ROW, BatchLimits
+from ..configs.budget import BatchLimits
 from ..configs.layout import CacheLayout
 from ..configs.retention import pages_for
 from ..kernels.backend import Batch, Bucket, Draws, Rows
-from ..models.attention import ExpandedRow
 from ..models.decoder import Decoder
+from ..models.expansion import ExpandedRow
 from ..scheduler.step import Score, Step
 from .device import Device, Mark
+from .graphs import StepGraphs
 from .logits import DeviceLogprobs, constrain, summarize
 from .messages import Logprobs
 from .sampler import Picks
-from .staging import Arrays, Graph, Recordings, Tensors, upload
+from .staging import Recordings, Tensors, upload
 from .tails import Tails
 
 SCORED_AT_ONCE = 256  # rows of vocabulary-wide logits
-PADDING_SLOT = -1
 
 
 class Result(NamedTuple):
@@ -61,7 +60,7 @@ class Forward(NamedTuple):
 
     start: Mark
     hidden: Tensor  # a row for each sample, then padding or scored tokens
-    bucket: Bucket | None
+    replayed: bool
     scores: dict[int, list[DeviceLogprobs]]
 
 
@@ -75,8 +74,7 @@ class Runner:
         tables = len(layout.lanes) + bool(self.tails)
         self.page_tables = torch.zeros(tables, limits.rows, pages_for(max_length), **on_device)
         self.last_tokens = torch.zeros(limits.rows + 1, **on_device)  # the extra one takes padding's
-        self._graphs: dict[Bucket, tuple[Graph, Graph]] = {}
-        self._buckets: dict[int, list[int]] = {}  # row counts, by width
+        self._graphs: StepGraphs | None = None
         self._recordings: Recordings | None = None
         self._forward: Forward | None = None
         self.allocate(1)
@@ -89,12 +87,15 @@ class Runner:
             self.caches.append(self.backend.open_cache(layer, self.arena, self.page_tables[layer.lane], *exact))
 
     def capture(self, bucket: Bucket, step: Step, picks: Picks) -> None:
-        """The forward pass and sampling are two graphs, so that a grammar's mask can arrive between them."""
-        forward = Graph(self.device, lambda inputs: self._run_model(inputs, []), self._inputs(step, bucket)[0])
-        hidden = forward(self._inputs(step, bucket)[0])
-        sample = Graph(self.device, lambda inputs: self._draw(self.model.logits(hidden), inputs), _pad(picks, bucket))
-        self._graphs[bucket] = forward, sample
-        self._buckets[bucket.width] = sorted([*self._buckets.get(bucket.width, []), bucket.rows])
+        """`step` is any that fits the bucket. The largest bucket must come first."""
+        if self._graphs is None:
+            self._graphs = StepGraphs(self.device, self.model.norm.new_zeros(bucket.tokens, len(self.model.norm)))
+        plan = self._plan(step, len(step.slots), bucket)
+        self._graphs.capture_forward(bucket, lambda inputs: self._run_model(inputs, []), _token_arrays(step), plan)
+        if not bucket.is_mixed:
+            self._graphs.capture_sampling(
+                bucket.tokens, lambda hidden, inputs: self._draw(self.model.logits(hidden), inputs), picks.draws
+            )
 
     def record_small_steps(self) -> None:
         self._recordings = Recordings(self.device, lambda inputs: self._run_model(inputs, []))
@@ -111,26 +112,27 @@ class Runner:
             self.arena[target].copy_(self.arena[source])
         if not len(step.slots):
             return
-        bucket = self._bucket(step)
-        arrays, expanded = self._inputs(step, bucket)
-        graph = self._graphs[bucket][0] if bucket else None
-        if self._recordings and not (graph or expanded or step.scores):
-            graph = self._recordings.find(arrays)
-        if graph:
-            self._forward = Forward(start, graph(arrays), bucket, {})
+        if self._graphs and (bucket := self._graphs.find_bucket(step)):
+            hidden = self._graphs.forward(bucket, _token_arrays(step), self._plan(step, len(step.slots), bucket))
+            self._forward = Forward(start, hidden, True, {})
+            return
+        planned = self.model.expansion.first_row(step.counts, step.lengths)
+        arrays, expanded = _token_arrays(step) | self._plan(step, planned, None), _expanded_rows(step, planned)
+        if self._recordings and not (expanded or step.scores) and (recording := self._recordings.find(arrays)):
+            self._forward = Forward(start, recording(arrays), False, {})
             return
         inputs = upload(self.device, arrays)
         hidden = self._run_model(inputs, expanded)
         scores = self._score(step.scores, hidden[int(step.samples.sum()) :], inputs["targets"]) if step.scores else {}
-        self._forward = Forward(start, hidden, None, scores)
+        self._forward = Forward(start, hidden, False, scores)
 
     def sample(self, picks: Picks) -> Pending:
         assert self._forward is not None
-        (start, hidden, bucket, scores), self._forward = self._forward, None
-        tokens = logprobs = None
-        if bucket and not picks.extras:
-            tokens = self._graphs[bucket][1](_pad(picks, bucket))
-        elif samples := len(picks.draws["slots"]):
+        (start, hidden, replayed, scores), self._forward = self._forward, None
+        samples, tokens, logprobs = len(picks.draws["slots"]), None, None
+        if samples and self._graphs and replayed and not picks.extras:
+            tokens = self._graphs.sample(picks.draws)
+        if samples and tokens is None:
             inputs, logits = upload(self.device, picks.draws | picks.extras), self.model.logits(hidden[:samples])
             wanted = inputs.get("logprob_samples")
             raw = None if wanted is None else logits[wanted].log_softmax(1)
@@ -144,41 +146,14 @@ class Runner:
     def close(self) -> None:
         """NCCL cannot shut down while a graph holds its collectives."""
         self.device.mark().synchronize()
-        self._graphs.clear()
-        self._buckets.clear()
+        self._graphs = None
 
-    def _bucket(self, step: Step) -> Bucket | None:
-        width = 1 if step.counts[-1] == 1 else SHORT_ROW
-        sizes = self._buckets.get(width)
-        if not sizes or step.scores or step.counts[-1] > SHORT_ROW or len(step.slots) > sizes[-1]:
-            return None
-        return Bucket(sizes[bisect_left(sizes, len(step.slots))], width)
-
-    def _inputs(self, step: Step, bucket: Bucket | None) -> tuple[Arrays, list[ExpandedRow]]:
-        ends = step.counts.cumsum(dtype=np.int32)
-        every_token = np.arange(len(step.tokens), dtype=np.int32)
-        sample_ends = step.samples.cumsum(dtype=np.int32)
-        keep = [(ends - sample_ends).repeat(step.samples) + every_token[: sample_ends[-1]]]
-        keep += [every_token[score.first_token :][: len(score.targets)] for score in step.scores]
-        arrays = {
-            "tokens": step.tokens,
-            "positions": (step.lengths - ends).repeat(step.counts) + every_token,
-            "slots": step.slots.repeat(step.counts),
-            "keep": np.concatenate(keep),
-        }
-        if bucket:
-            size = bucket.rows * bucket.width
-            arrays = {name: _padded(array, size, name) for name, array in arrays.items()}
-        elif not len(arrays["keep"]):
-            arrays["keep"] = every_token[:1]  # kernels take no empty batch
-        if step.scores:
-            arrays["targets"] = np.concatenate([score.targets for score in step.scores])
-        planned = int(step.counts.searchsorted(self.model.expansion_threshold))
-        rows = Rows(step.slots[:planned], step.counts[:planned], step.lengths[:planned], step.groups, bucket)
-        if planned:
-            arrays |= {f"work.{name}": array for name, array in self.backend.plan(rows).items()}
-        columns = (ends - step.counts, step.counts, step.slots, step.lengths)
-        return arrays, [ExpandedRow(*row) for row in zip(*(part[planned:].tolist() for part in columns), strict=True)]
+    def _plan(self, step: Step, rows: int, bucket: Bucket | None) -> dict[str, np.ndarray]:
+        """The attention of the step's first `rows` rows."""
+        if not rows:
+            return {}
+        plan = self.backend.plan(Rows(step.slots[:rows], step.counts[:rows], step.lengths[:rows], step.groups, bucket))
+        return {f"work.{name}": array for name, array in plan.items()}
 
     def _run_model(self, inputs: Tensors, expanded: list[ExpandedRow]) -> Tensor:
         work = {name.removeprefix("work."): tensor for name, tensor in inputs.items() if name.startswith("work.")}
@@ -206,14 +181,29 @@ class Runner:
         return DeviceLogprobs(*map(self.device.download, logprobs))
 
 
-def _padded(array: np.ndarray, size: int, name: str) -> np.ndarray:
-    padded = np.full(size, {"slots": PADDING_SLOT, "top_p": 1}.get(name, 0), array.dtype)
-    padded[: len(array)] = array
-    return padded
+def _token_arrays(step: Step) -> dict[str, np.ndarray]:
+    """What the model takes for each token. `keep` lists those whose hidden state is sampled from or scored."""
+    ends = step.counts.cumsum(dtype=np.int32)
+    every_token = np.arange(len(step.tokens), dtype=np.int32)
+    sample_ends = step.samples.cumsum(dtype=np.int32)
+    sampled = (ends - sample_ends).repeat(step.samples) + every_token[: sample_ends[-1]]
+    keep = np.concatenate([sampled, *(every_token[score.first_token :][: len(score.targets)] for score in step.scores)])
+    arrays = {
+        "tokens": step.tokens,
+        "positions": (step.lengths - ends).repeat(step.counts) + every_token,
+        "slots": step.slots.repeat(step.counts),
+        "keep": keep if len(keep) else every_token[:1],  # kernels take no empty batch
+    }
+    if step.scores:
+        arrays["targets"] = np.concatenate([score.targets for score in step.scores])
+    return arrays
 
 
-def _pad(picks: Picks, bucket: Bucket) -> Arrays:
-    return {name: _padded(array, bucket.rows * bucket.width, name) for name, array in picks.draws.items()}
+def _expanded_rows(step: Step, first: int) -> list[ExpandedRow]:
+    if first == len(step.slots):
+        return []
+    columns = (step.counts.cumsum() - step.counts, step.counts, step.slots, step.lengths)
+    return [ExpandedRow(*row) for row in zip(*(column[first:].tolist() for column in columns), strict=True)]
 
 
 def _join_logprobs(parts: list[DeviceLogprobs]) -> Logprobs:

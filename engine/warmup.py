@@ -15,14 +15,6 @@ from .runner import Runner
 from .sampler import Picks, Sampler
 
 
-def buckets(limits: BatchLimits, max_draft_rows: int) -> list[Bucket]:
-    """Largest first, so that the others fit in the memory that it leaves in the graphs' pool."""
-    sizes = {1, 2, 4, 8, 16, 24, 32, 48, *range(64, 256, 32), *range(256, 513, 64)}
-    plain = {Bucket(min(rows, limits.rows), 1) for rows in sizes}
-    drafting = {Bucket(min(rows, max_draft_rows), SHORT_ROW) for rows in sizes if max_draft_rows}
-    return sorted(plain | drafting, key=lambda bucket: -bucket.rows * bucket.width)
-
-
 class WarmUp:
     """Every page-table entry is 0 until the first request, so these steps touch only that page."""
 
@@ -35,17 +27,24 @@ class WarmUp:
         self._runner.sample(picks)
 
     def run_largest(self) -> None:
-        """The steps that need the most memory: the longest rows, and the most rows."""
-        rows, tokens = self._limits
-        for most in (self._max_length, self._runner.model.expansion_threshold - 1, -(-tokens // rows)):
-            self.run(self._fill(tokens, most), EXPANDED_KEYS, heavy=True)
+        """The steps that need the most memory: the longest rows, expanded and not, and the most rows."""
+        (rows, tokens), expansion = self._limits, self._runner.model.expansion
+        longest = self._fill(tokens, self._max_length)
+        self.run(longest, max(EXPANDED_KEYS, expansion.min_pairs // longest[0]), heavy=True)
+        if expansion.min_tokens <= longest[0]:
+            self.run(self._fill(tokens, expansion.longest_unexpanded_prompt), heavy=True)
+        self.run(self._fill(tokens, -(-tokens // rows)), EXPANDED_KEYS, heavy=True)
+
+    def run_like(self, bucket: Bucket) -> None:
+        """An eager step that needs about the memory that the bucket's graphs do."""
+        self.run(self._fill(bucket.tokens, -(-bucket.tokens // bucket.rows)))
 
     def run_every_kind(self) -> None:
         for counts, grouped in self._kinds():
             self.run(counts, PAGE_TOKENS, grouped)
 
     def capture(self, bucket: Bucket) -> None:
-        self._runner.capture(bucket, *self._step([bucket.width] * bucket.rows, 0, False, False))
+        self._runner.capture(bucket, *self._step([1], 0, False, False))
 
     def _kinds(self) -> Iterator[tuple[list[int], bool]]:
         """A kernel's variant depends on the size class of the step, and on the kinds of row in it."""
@@ -53,7 +52,7 @@ class WarmUp:
         for tokens in sorted({min(1 << power, most) for power in range(most.bit_length() + 1)}):
             yield self._fill(tokens, self._max_length), False
             if rows > 2 and tokens > 2:
-                yield [1, 1, *self._fill(tokens - 2, self._runner.model.expansion_threshold - 1)][:rows], True
+                yield [1, 1, *self._fill(tokens - 2, self._runner.model.expansion.min_tokens - 1)][:rows], True
             if tokens <= rows * SHORT_ROW:
                 yield self._fill(tokens, -(-tokens // rows)), False
 

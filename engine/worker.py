@@ -21,11 +21,12 @@ from ..models.loader import Loader
 from ..models.sources import CheckpointSource, DummySource
 from ..scheduler.step import Step, Transfer
 from .device import Device
+from .graphs import choose_buckets
 from .host_tier import HostTier, Least, Polled
 from .messages import EngineInfo
 from .runner import Pending, Runner
 from .sampler import Picks
-from .warmup import WarmUp, buckets
+from .warmup import WarmUp
 
 GPU_SLACK_BYTES = GIB // 2  # for the graphs themselves, and for fragments that the allocator cannot use
 
@@ -54,7 +55,8 @@ class Worker:
         least([0])  # waits for the other ranks, without the time limit of the model's own collectives
 
         warm_up = WarmUp(self.runner, limits, longest)
-        graphs = buckets(limits, self.max_draft_rows) if device.has_graphs and not settings.enforce_eager else []
+        replays = device.has_graphs and not settings.enforce_eager
+        graphs = choose_buckets(limits, self.max_draft_rows) if replays else []
         pages = self._pool_pages(warm_up, graphs, longest)
         ram = free_ram() - (0 if on_gpu else pages * layout.page_bytes * shard.ranks)
         pages, host_bytes = least([pages, budget.host_tier_bytes(settings, layout, on_gpu, ram) // shard.ranks])
@@ -123,7 +125,7 @@ class Worker:
         else:
             reserve = GPU_SLACK_BYTES + device.peak_bytes(warm_up.run_largest)
             if graphs:  # their pool holds the largest one's tensors for good
-                reserve += device.peak_bytes(lambda: warm_up.run([graphs[0].width] * graphs[0].rows))
+                reserve += device.peak_bytes(lambda: warm_up.run_like(graphs[0]))
             room = cap = self._room(device.free_bytes()) - reserve
         return budget.pool_pages(self.settings, layout, room, cap)
 

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..configs.budget import SHORT_ROW
 from ..configs.layout import CacheLayout, LayerSlice
 from ..configs.routing import Routing
 from ..configs.tensors import FP8_BLOCK
@@ -67,10 +68,19 @@ class ExactParts(NamedTuple):
 
 
 class Bucket(NamedTuple):
-    """The size of a captured step: at most `rows` rows of at most `width` tokens, padded to their product."""
+    """The size of a captured step: at most `rows` rows of at most `width` tokens each, padded to `tokens`."""
 
     rows: int
     width: int
+
+    @property
+    def is_mixed(self) -> bool:
+        """Whether prompt chunks fit beside the short rows. All rows together then have at most `width` tokens."""
+        return self.width > SHORT_ROW
+
+    @property
+    def tokens(self) -> int:
+        return self.width if self.is_mixed else self.rows * self.width
 
 
 @dataclass(frozen=True)
@@ -114,6 +124,8 @@ class Backend(Protocol):
 
     # Reading a group's prefix once pays when (rows - 1) * tokens reaches this.
     min_shared_reads: int
+    # Expanding an MLA row takes launches of its own, which pay from this many (head, query, key) triples.
+    min_expanded_triples: int
 
     def pack(self, matrix: Matrix, gated: bool = False) -> Packed:
         """Takes the matrix over, in whatever order suits the kernels. `gated` rows are gate, then up."""

@@ -7,22 +7,14 @@ import torch
 from torch import Tensor
 
 from ..configs.architecture import Architecture, Latent
-from ..configs.budget import SHORT_ROW
-from ..configs.layout import AttentionShape, CacheLayout
-from ..configs.retention import UNBOUNDED
+from ..configs.layout import AttentionShape
 from ..kernels.backend import Batch, Cache, Matrix, Rope
 from ..kernels.hadamard import hadamard
+from .expansion import ExpandedRow
 from .loader import Loader
 
 LATENT_NORM_EPS = 1e-6  # DeepSeek's inner norms ignore rms_norm_eps
 EXPANDED_KEYS = 2048  # expanded at a time, which bounds the memory whatever the context
-
-
-class ExpandedRow(NamedTuple):
-    first_token: int
-    tokens: int
-    slot: int
-    length: int
 
 
 class Context(NamedTuple):
@@ -31,15 +23,6 @@ class Context(NamedTuple):
     batch: Batch
     rope: Rope
     expanded: Sequence[ExpandedRow]  # the last rows, which `batch.work` leaves out
-
-
-def expansion_threshold(model: Architecture, layout: CacheLayout) -> int:
-    """The query count from which expanding a row's latents into keys and values takes fewer multiplications."""
-    if model.latent is None or not all(lane.is_full for lane in layout.lanes):
-        return UNBOUNDED
-    rank, expanded = model.layers[0].attention.value_dim, model.latent.nope_dim + model.latent.value_dim
-    saved_by_pair = 2 * rank - expanded
-    return max(SHORT_ROW + 1, -(-rank * expanded // saved_by_pair)) if saved_by_pair > 0 else UNBOUNDED
 
 
 class GroupedAttention:

@@ -11,7 +11,8 @@ from ..configs.architecture import Architecture
 from ..configs.layout import CacheLayout
 from ..configs.tensors import EMBEDDING, HEAD
 from ..kernels.backend import Batch, Cache
-from .attention import Context, ExpandedRow, GroupedAttention, LatentAttention, expansion_threshold
+from .attention import Context, GroupedAttention, LatentAttention
+from .expansion import ExpandedRow, ExpansionRule
 from .loader import Loader
 from .mlp import Mixture, Mlp
 from .rope import build_rope
@@ -30,7 +31,7 @@ class Decoder:
     def __init__(self, model: Architecture, layout: CacheLayout, loader: Loader, max_length: int) -> None:
         self.backend, self.shard, self.eps = loader.backend, loader.shard, model.norm_eps
         self.vocab_size, self.vocabulary = model.vocab_size, loader.shard.span(model.vocab_size)
-        self.expansion_threshold = expansion_threshold(model, layout)
+        self.expansion = ExpansionRule.find(model, layout, self.backend.min_expanded_triples)
         self.rope = build_rope(model.rope, model.layers[0].attention.key_dim, max_length, loader.device)
         self.embedding = loader.linear(EMBEDDING)
         self.blocks = [_block(model, layout, loader, index) for index in range(len(model.layers))]

@@ -42,6 +42,7 @@ class LayerCache(NamedTuple):
 
 class CpuBackend:
     min_shared_reads = 512
+    min_expanded_triples = 0
 
     def __init__(self, device: torch.device, dtype: torch.dtype, layout: CacheLayout) -> None:
         team = Team(dtype)

@@ -45,7 +45,7 @@ def plan_pieces(rows: Rows, group_heads: int, use_groups: bool) -> dict[str, np.
 
     tokens, parts, piece_count = sum(counts), len(part_tokens), len(partial) + len(whole)
     if rows.bucket:
-        tokens = rows.bucket.rows * rows.bucket.width
+        tokens = rows.bucket.tokens
         parts = 2 * MAX_SPLITS * tokens
         piece_count = 2 * MAX_SPLITS * rows.bucket.rows * -(-rows.bucket.width // most)
     listed = partial + [(parts + first, *rest) for first, *rest in whole]

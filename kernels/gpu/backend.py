@@ -19,6 +19,8 @@ from .plan import FIELDS, Shares, divide_step, list_seals
 
 # An estimate: a group's items and their merge take about as long as an H100 takes to read half this many tokens.
 MIN_SHARED_READS = 64 if INTERPRETED else 32768
+# An estimate: from here on, expanding saves an H100 more time than its launches take the host.
+MIN_EXPANDED_TRIPLES = 0 if INTERPRETED else 20_000_000
 FIRST_WITH_FP8 = 89
 
 
@@ -40,6 +42,7 @@ class TritonBackend:
         # When one token's heads fill a tile, a group has no loads to share.
         self._groups_pay = "full" in self._kinds and self._shares("full", None)[1].width > 1
         self.min_shared_reads = MIN_SHARED_READS if self._groups_pay else 1 << 62
+        self.min_expanded_triples = MIN_EXPANDED_TRIPLES
 
     def pack(self, matrix: Matrix, gated: bool = False) -> Weight:
         if matrix.scales is not None:
@@ -92,7 +95,7 @@ class TritonBackend:
     def plan(self, rows: Rows) -> dict[str, np.ndarray]:
         work = {"seals": list_seals(rows)} if self._layout.format == "int4" else {}
         for kind in self._kinds:
-            narrow, wide = self._shares(kind, rows.bucket.width if rows.bucket else None)
+            narrow, wide = self._shares(kind, rows.bucket.width if rows.bucket and not rows.bucket.is_mixed else None)
             arrays = divide_step(rows, narrow, wide, kind == "full" and self._groups_pay)
             work |= {f"{kind}.{name}": array for name, array in arrays.items()}
         return work
@@ -106,11 +109,11 @@ class TritonBackend:
         shape, kind = cache.shape, cache.shape.retention.kind
         merges, parts = batch.work[f"{kind}.merges"], batch.work[f"{kind}.parts"]
         results = attention.Results.empty(q, len(parts), shape)
-        for name in ("wide", "groups", "narrow"):
+        for name in ("wide", "padded_wide", "narrow"):
             if (items := batch.work.get(f"{kind}.{name}")) is not None:
                 tile = self._tile(shape, width=items.shape[1] - FIELDS if name == "narrow" else None)
-                # A graph's groups are mostly padding, so one wave of programs loops over those that are not.
-                programs = self.launches.gpu.multiprocessors if name == "groups" else None
+                # A graph's wide items are mostly padding, so one wave of programs loops over those that are not.
+                programs = self.launches.gpu.multiprocessors if name == "padded_wide" else None
                 attention.attend_items(q, q_latent, results, cache, items, scale, tile, programs)
         attention.merge(results, cache, merges)
         return results.out if cache.rotation is None else results.out @ cache.rotation
@@ -132,7 +135,7 @@ class TritonBackend:
         return sampling.sample(logits, draws)
 
     def _find_shares(self, kind: str, bucket_width: int | None) -> tuple[Shares, Shares]:
-        """For narrow items and wide ones. Outside a graph, a narrow item is as wide as the smallest tile."""
+        """For narrow items and wide ones. Without a width, a narrow item is as wide as the smallest tile."""
         shape = max(self._kinds[kind], key=lambda shape: shape.kv_heads)
         group, reach = shape.heads // shape.kv_heads, max(sum(shape.retention) for shape in self._kinds[kind])
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from ...configs.budget import SHORT_ROW
 from ...configs.retention import PAGE_TOKENS
-from ..backend import Rows
+from ..backend import Bucket, Rows
 
 # An item's columns. Its query tokens follow them. TOTAL is the number of items before the padding.
 SLOT, COUNT, POSITION, START, STOP, SPLIT, SPLITS, PART, TOTAL, FIELDS = range(10)
@@ -78,11 +78,14 @@ def divide_step(rows: Rows, narrow: Shares, wide: Shares, share_prefixes: bool) 
         # The merge kernel always runs, so that any warm-up step compiles it.
         work = {"narrow": narrow_items, "wide": wide_items, "merges": _pad(merges, max(1, len(merges)))}
         return {name: array for name, array in work.items() if len(array)} | _room_for(used)
-    tokens = bucket.rows * bucket.width
-    work = {"narrow": _pad(narrow_items, bucket.rows + narrow.items), "merges": _pad(merges, tokens)}
-    if share_prefixes and bucket.rows > 1:
-        work["groups"] = _pad(wide_items, bucket.rows + tokens // wide.width + wide.items)
     # Splitting adds at most `items` items to a launch.
+    tokens = bucket.tokens
+    work = {
+        "narrow": _pad(narrow_items, _most_pieces(bucket, narrow.width) + narrow.items),
+        "merges": _pad(merges, tokens),
+    }
+    if bucket.is_mixed or (share_prefixes and bucket.rows > 1):
+        work["padded_wide"] = _pad(wide_items, bucket.rows + tokens // wide.width + wide.items)
     return work | _room_for(2 * tokens + narrow.items * narrow.width + wide.items * wide.width)
 
 
@@ -91,7 +94,12 @@ def list_seals(rows: Rows) -> np.ndarray:
     before = (rows.lengths - rows.counts) // PAGE_TOKENS
     filled = rows.lengths // PAGE_TOKENS - before
     seals = np.stack([rows.slots.repeat(filled), _ranges(before + 1, filled) * PAGE_TOKENS], 1)
-    return _pad(seals, rows.bucket.rows if rows.bucket else max(1, len(seals)))
+    return _pad(seals, _most_pieces(rows.bucket, PAGE_TOKENS) if rows.bucket else max(1, len(seals)))
+
+
+def _most_pieces(bucket: Bucket, size: int) -> int:
+    """How many pieces a bucket's rows can make, if each is cut into pieces of at most `size` tokens."""
+    return min(bucket.rows * -(-bucket.width // size), bucket.rows + (bucket.tokens - bucket.rows) // size)
 
 
 def _room_for(parts: int) -> dict[str, np.ndarray]:

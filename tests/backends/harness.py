@@ -97,7 +97,7 @@ class Pool:
         groups = [(np.array(rows, np.int32), tokens) for rows, tokens in groups]
         work = self.backend.plan(Rows(*(np.array(column, np.int32) for column in columns), groups, bucket))
         assert all(array.dtype.itemsize == 4 for array in work.values())
-        padding = bucket.rows * bucket.width - sum(counts.values()) if bucket else 0
+        padding = bucket.tokens - sum(counts.values()) if bucket else 0
         positions = [position for span in spans.values() for position in span] + [0] * padding
         slots = [slot for slot, span in spans.items() for _ in span] + [-1] * padding
         batch = Batch(

@@ -109,14 +109,14 @@ def test_a_windowed_layer_ignores_groups(rig):
 
 
 @both_kinds
-@pytest.mark.parametrize("bucket", [Bucket(4, 1), Bucket(4, 4)], ids=str)
+@pytest.mark.parametrize("bucket", [Bucket(4, 1), Bucket(4, 4), Bucket(4, 48)], ids=str)
 def test_padding_changes_no_row_and_no_page(rig, shape, bucket):
     arenas = []
     for padded in (None, bucket):
         torch.manual_seed(1)
-        pool = Pool(rig, shape, [70] * 3, shared=[([0, 1], 32)])
+        pool = Pool(rig, shape, [110] * 3, shared=[([0, 1], 32)])
         pool.write({0: 40, 1: 9, 2: 63})
-        pool.step({0: 1, 1: 1, 2: bucket.width}, groups=[([0, 1], 32)], bucket=padded)
+        pool.step({0: 1, 1: 1, 2: min(bucket.width, 40)}, groups=[([0, 1], 32)], bucket=padded)
         arenas.append(pool.bytes)
     assert torch.equal(*arenas)
 

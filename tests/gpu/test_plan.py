@@ -26,24 +26,32 @@ def random_rows(rng, bucket):
     short = rng.permutation(size)
     if not bucket:
         counts = np.concatenate([counts, rng.integers(9, 300, rng.integers(4))])
+    elif bucket.is_mixed:  # full, with rows of like or unlike sizes
+        counts = np.sort(1 + rng.multinomial(bucket.tokens - size, rng.dirichlet([rng.choice([0.05, 5])] * size)))
+        size = np.count_nonzero(counts <= SHORT_ROW)
+        short = rng.permutation(size)
     before = (2 ** rng.uniform(0, 17, len(counts))).astype(int) - 1
     groups = []
-    for members in np.split(short, np.sort(rng.integers(size + 1, size=rng.integers(size)))):
+    for members in np.split(short, np.sort(rng.integers(size + 1, size=rng.integers(max(1, size))))):
         if len(members) > 1 and rng.random() < 0.7:
             groups.append((members, int(2 ** rng.uniform(0, 10)) * PAGE_TOKENS))
             before[members] += groups[-1][1]
     return rows_of(counts, before + counts, groups, bucket)
 
 
-@pytest.mark.parametrize("bucket", [None, Bucket(2, 1), Bucket(256, 1), Bucket(16, SHORT_ROW)], ids=str)
+BUCKETS = [Bucket(2, 1), Bucket(256, 1), Bucket(16, SHORT_ROW), Bucket(16, 16), Bucket(8, 512), Bucket(256, 512)]
+
+
+@pytest.mark.parametrize("bucket", [None, *BUCKETS], ids=str)
 def test_every_token_reads_each_of_its_keys_once_and_is_merged_from_its_own_parts(bucket):
     rng, shapes = np.random.default_rng(0), set()
     for _ in range(40):
         rows = random_rows(rng, bucket)
-        work = plan.divide_step(rows, narrow(bucket.width if bucket else 4), WIDE, True)
+        work = plan.divide_step(rows, narrow(bucket.width if bucket and not bucket.is_mixed else 4), WIDE, True)
+        work["seals"] = plan.list_seals(rows)
         shapes.add(str({name: array.shape for name, array in work.items()}))
         reads, parts = defaultdict(lambda: defaultdict(list)), defaultdict(list)
-        for items in (work[name] for name in ("narrow", "wide", "groups") if name in work):
+        for items in (work[name] for name in ("narrow", "wide", "padded_wide") if name in work):
             for item in items[: items[0, plan.TOTAL]].tolist():
                 _, count, position, start, stop, split, splits, part = item[: plan.TOTAL]
                 for place, token in enumerate(item[plan.FIELDS :][:count]):

@@ -16,6 +16,7 @@ from support.running import answer, start
 from support.tiny import VARIANTS, tiny_checkpoint
 
 VOCABULARY = 4  # so small that every context repeats itself, and gets drafts
+BUCKETS = [Bucket(4, 96), Bucket(2, SHORT_ROW), Bucket(4, 1), Bucket(1, 1)]
 
 
 def requests():
@@ -33,9 +34,9 @@ def requests():
 def test_replayed_steps_equal_eager_ones(variant, cache_format, device, tmp_path, monkeypatch):
     family, overrides = VARIANTS[variant]
     model = tiny_checkpoint(tmp_path, family, **overrides | {"vocab_size": VOCABULARY})
-    monkeypatch.setattr(worker, "buckets", lambda *limits: [Bucket(2, SHORT_ROW), Bucket(4, 1), Bucket(1, 1)])
+    monkeypatch.setattr(worker, "choose_buckets", lambda *limits: BUCKETS)
     monkeypatch.setattr(backend, "MIN_SHARED_READS", 32)
-    settings = {"backend": "triton", "kv_cache_dtype": cache_format, "max_num_seqs": 4}
+    settings = {"backend": "triton", "kv_cache_dtype": cache_format, "max_num_seqs": 4, "max_num_batched_tokens": 112}
     eager = answer(start(model, device, enforce_eager=True, speculation=False, **settings), requests())
 
     engine = start(model, device, ReplayingDevice() if device == "cpu" else None, **settings)
@@ -46,7 +47,7 @@ def test_replayed_steps_equal_eager_ones(variant, cache_format, device, tmp_path
     for expected, replayed in zip(eager, answer(engine, requests()), strict=True):
         assert replayed.tokens == expected.tokens
         np.testing.assert_allclose(replayed.logprobs, expected.logprobs, atol=2e-3 if cache_format == "auto" else 0.05)
-    assert {rows.bucket.width for rows in planned if rows.bucket} == {1, SHORT_ROW}
+    assert {rows.bucket.width for rows in planned if rows.bucket} == {1, SHORT_ROW, 96}
     assert any(rows.bucket and rows.groups for rows in planned)
 
 

@@ -56,6 +56,7 @@ def test_prefill_decode_drafts_and_groups(rig, shape, cache_format):
     pool.step({2: 3, 1: 11, 0: 13})
     pool.step({0: 1, 1: 1, 2: 1}, [([0, 1], 160)], Bucket(4, 1))
     pool.step({0: 1, 1: 6}, [([0, 1], 160)], Bucket(2, SHORT_ROW))
+    pool.step({0: 1, 1: 5, 2: 20}, [([0, 1], 160)], Bucket(4, 32))
 
 
 @pytest.mark.parametrize(("heads", "size"), [(7, 96), (3, 256)])

@@ -26,6 +26,7 @@ def check(model, oracle, backend):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_family_matches_transformers(variant, tiny, backend, monkeypatch):
     monkeypatch.setattr(attention, "EXPANDED_KEYS", 64)  # several blocks, even in a short context
+    monkeypatch.setattr("octavo.kernels.gpu.backend.MIN_EXPANDED_TRIPLES", 0)
     check(tiny(variant), tiny(variant), backend)
 
 
