@@ -1,9 +1,11 @@
 """Everything that only CUDA has, and its CPU twin. The rest of the engine is the same code on both."""
 
+import gc
 import mmap
 import time
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, Protocol, cast
 
 import numpy as np
@@ -13,8 +15,11 @@ from torch import Tensor
 from ..configs.blueprint import Blueprint
 from ..configs.errors import OctavoError
 from ..configs.machine import free_ram
+from .driver import explain_missing_cuda, gpu_is_expected
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+
+Copies = Sequence[tuple[Tensor, Tensor]]  # (target, source)
 
 
 class Mark(Protocol):
@@ -90,8 +95,8 @@ class Device:
     def mark(self) -> Mark:
         return PassedMark()
 
-    def transfer(self, copies: Sequence[tuple[Tensor, Tensor]], to_host: bool) -> tuple[Mark, Mark]:
-        """Copies (target, source) pairs beside later steps, but after every step launched so far."""
+    def transfer(self, copies: Copies, to_host: bool, after: Mark | None = None) -> tuple[Mark, Mark]:
+        """Copies beside later steps, but after the mark, which by default follows every step launched so far."""
         start = self.mark()
         for target, source in copies:
             target.copy_(source)
@@ -125,10 +130,13 @@ class CudaDevice(Device):
         return torch.cuda.mem_get_info()[0]
 
     def peak_bytes(self, work: Callable[[], object]) -> int:
+        # What the allocator reserves counts: with its fragments, that can be twice what tensors hold.
+        torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
         work()
         torch.cuda.synchronize()
-        return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+        torch.cuda.empty_cache()
+        return torch.cuda.max_memory_reserved() - torch.cuda.memory_reserved()
 
     def allocate_host(self, nbytes: int) -> Tensor:
         # Pinning holds a lock that kernel launches need, so the slow part, the first write, comes before it.
@@ -154,9 +162,9 @@ class CudaDevice(Device):
         event.record(torch.cuda.current_stream())
         return event
 
-    def transfer(self, copies: Sequence[tuple[Tensor, Tensor]], to_host: bool) -> tuple[Mark, Mark]:
+    def transfer(self, copies: Copies, to_host: bool, after: Mark | None = None) -> tuple[Mark, Mark]:
         stream = self._streams[to_host]
-        stream.wait_stream(torch.cuda.current_stream())
+        stream.wait_event(cast(torch.cuda.Event, after or self.mark()))
         with torch.cuda.stream(stream):
             start = self.mark()
             try:
@@ -172,7 +180,7 @@ class CudaDevice(Device):
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             work()  # compiles kernels and sets up cuBLAS on this stream, which a capture may not do
-        with torch.cuda.graph(graph, self._graph_pool, stream, capture_error_mode="thread_local"):
+        with _no_collection(), torch.cuda.graph(graph, self._graph_pool, stream, capture_error_mode="thread_local"):
             result = work()
         torch.cuda.current_stream().wait_stream(stream)
 
@@ -183,6 +191,18 @@ class CudaDevice(Device):
         return replay
 
 
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Collected garbage may hold a graph or an event, and destroying one of those fails a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def _aligned_bytes(count: int) -> np.ndarray:
     """Whole pages of the system's, shared with nothing else. NumPy asks for huge ones, and torch does not."""
     raw = np.empty(count + 2 * mmap.PAGESIZE, np.uint8)
@@ -190,4 +210,23 @@ def _aligned_bytes(count: int) -> np.ndarray:
 
 
 def open_device(choice: str, index: int = 0) -> Device:
-    return CudaDevice(index) if choice == "cuda" or (choice == "auto" and torch.cuda.is_available()) else Device()
+    """`auto` takes the CPU only where there is no sign of a GPU: a large model would crawl there, unnoticed."""
+    if choice == "cpu":
+        return Device()
+    if torch.cuda.is_available():
+        return CudaDevice(index)
+    if choice == "auto" and not gpu_is_expected():
+        return Device()
+    raise OctavoError(f"No GPU can be used: {explain_missing_cuda()} To run on the CPU, give --device cpu.")
+
+
+@contextmanager
+def explaining_out_of_memory() -> Iterator[None]:
+    """torch's own advice is for people who can change the code."""
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise OctavoError(
+            "The GPU ran out of memory. Another process may have taken some of it. If not, lower "
+            "--gpu-memory-utilization, --max-num-batched-tokens or --max-num-seqs."
+        ) from None

@@ -15,6 +15,7 @@ from ..configs.blueprint import Blueprint
 from ..configs.errors import OctavoError
 from ..configs.log import log
 from ..configs.settings import EngineSettings
+from .device import explaining_out_of_memory
 from .pipes import on_parent_death
 from .ranks import NOTICE_SECONDS, Ranks
 from .worker import Worker
@@ -25,7 +26,7 @@ def follow(settings: EngineSettings, rank: int = 0, meeting_fd: int | None = Non
     blueprint = Blueprint.find(settings)  # before the ranks meet: if rank 0 refuses it too, this one would wait
     ranks = Ranks(settings, rank, meeting_fd)
     try:
-        with torch.inference_mode(), ranks.collectives():
+        with torch.inference_mode(), ranks.collectives(), explaining_out_of_memory():
             worker = Worker(blueprint, ranks.device, ranks.shard, ranks.least)
             gc.freeze()  # a full collection in any rank would pause them all
             for number in (signal.SIGTERM, signal.SIGINT):
