@@ -14,6 +14,7 @@ SHORT_ROW = 1 + MAX_DRAFTS  # the most tokens in a decode row: the last one samp
 MAX_DRAFT_ROWS = 16
 MOST_PAGES = 1 << 19  # in a tier, unasked: a tiny model's pages would cost more to list than they hold
 HOST_TIER_SHARE = 0.4  # of the RAM that is free at the start
+HOST_TIER_POOLS = 4  # unasked, the host tier grows to at most this many times the device tier
 
 
 class BatchLimits(NamedTuple):
@@ -60,10 +61,10 @@ def pool_pages(settings: EngineSettings, layout: CacheLayout, room: int, cap: in
     return pages
 
 
-def host_tier_bytes(settings: EngineSettings, layout: CacheLayout, on_gpu: bool, room: int) -> int:
-    """For all ranks together."""
+def host_tier_bytes(settings: EngineSettings, layout: CacheLayout, device_pages: int, on_gpu: bool, room: int) -> int:
+    """The most that it may grow to, for all ranks together."""
     if settings.host_cache_gb is None:
-        most = MOST_PAGES * layout.page_bytes * settings.tensor_parallel_size
+        most = min(HOST_TIER_POOLS * device_pages, MOST_PAGES) * layout.page_bytes * settings.tensor_parallel_size
         return min(int(room * HOST_TIER_SHARE), most) if on_gpu and settings.prefix_caching else 0
     if settings.host_cache_gb and not settings.prefix_caching:
         raise OctavoError("--host-cache-gb needs prefix caching: offloaded pages are found through its index.")

@@ -13,7 +13,7 @@ from ..configs.errors import RequestError
 from ..configs.settings import EngineSettings
 from ..scheduler.scheduler import Scheduler, SchedulerLimits
 from ..scheduler.sequence import Sequence
-from .device import Device, open_device
+from .device import Device, explaining_out_of_memory, open_device
 from .grammar import Grammars, Matcher
 from .messages import Finish, Logprobs, Outputs, Request, Stats
 from .parallel import Leader
@@ -30,6 +30,7 @@ class Engine:
     """For one thread. Callers check that ids are in the vocabulary and that a request fits the context."""
 
     @torch.inference_mode()
+    @explaining_out_of_memory()
     def __init__(self, settings: EngineSettings, device: Device | None = None) -> None:
         blueprint = Blueprint.find(settings)
         if settings.tensor_parallel_size > 1:
@@ -56,7 +57,8 @@ class Engine:
         self._pending: deque[Pending] = deque()
         self._digested_at = 0.0
         self._ready_pages = 0
-        self._host_is_growing = self.info.host_pages > 0
+        self._most_host_pages = self.info.host_pages
+        self._host_grows_on_demand = settings.host_cache_gb is None
 
     @property
     def busy(self) -> bool:
@@ -79,6 +81,7 @@ class Engine:
         self.scheduler.cache.forget_tenant(tenant)
 
     @torch.inference_mode()
+    @explaining_out_of_memory()
     def step(self) -> Outputs:
         """Launches at most one step and digests at most one."""
         outputs, scheduler = Outputs(), self.scheduler
@@ -159,8 +162,11 @@ class Engine:
 
     def _finish_transfers(self, wait: bool) -> None:
         offload = self.scheduler.cache.offload
-        if offload.in_flight or self._host_is_growing:
-            ended, host_pages, self._host_is_growing = self.worker.poll_transfers(wait)
+        wanted = self._most_host_pages
+        if self._host_grows_on_demand:
+            wanted = min(wanted, offload.wanted_host_pages)
+        if offload.in_flight or offload.host.size < wanted:
+            ended, host_pages, self._most_host_pages = self.worker.poll_transfers(wait, wanted)
             offload.host.grow(host_pages)
             for transfer, seconds in ended.items():
                 self.scheduler.finish_transfer(transfer, seconds)

@@ -59,7 +59,8 @@ class Worker:
         graphs = choose_buckets(limits, self.max_draft_rows) if replays else []
         pages = self._pool_pages(warm_up, graphs, longest)
         ram = free_ram() - (0 if on_gpu else pages * layout.page_bytes * shard.ranks)
-        pages, host_bytes = least([pages, budget.host_tier_bytes(settings, layout, on_gpu, ram) // shard.ranks])
+        host_bytes = budget.host_tier_bytes(settings, layout, pages, on_gpu, ram) // shard.ranks
+        pages, host_bytes = least([pages, host_bytes])
         max_length = budget.fit_context(settings, longest, layout, pages, limits.tokens)
         if max_length < longest and shard.rank == 0:
             log.warning("The pool holds a context of %d tokens, of the model's %d", max_length, longest)
@@ -73,6 +74,8 @@ class Worker:
         for bucket in graphs:
             warm_up.capture(bucket)
         self.host = HostTier(device, self.runner.arena, host_bytes, least)
+        if settings.host_cache_gb:  # a size that the user chose is pinned at once, and not as it is needed
+            self.host.memory.grow(self.host.memory.most_pages)
         self.info = EngineInfo(
             device=device.name,
             backend=backend,
@@ -85,7 +88,7 @@ class Worker:
             weight_bytes=weights,
             page_bytes=layout.page_bytes,
             device_pages=pages,
-            host_pages=self.host.planned_pages,
+            host_pages=self.host.memory.most_pages,
             kv_cache_tokens=layout.tokens_held(pages),
             interpreted=interpreted,
         )
@@ -99,8 +102,8 @@ class Worker:
     def start_transfers(self, transfers: Sequence[Transfer]) -> None:
         self.host.start(transfers)
 
-    def poll_transfers(self, wait: bool) -> Polled:
-        return self.host.poll(wait)
+    def poll_transfers(self, wait: bool, wanted_host_pages: int) -> Polled:
+        return self.host.poll(wait, wanted_host_pages)
 
     def close(self) -> None:
         self.host.close()

@@ -25,6 +25,12 @@ class Offload:
         # The quickest seen, which is the cost without queueing.
         self.token_seconds = self.page_seconds = math.inf
 
+    @property
+    def wanted_host_pages(self) -> int:
+        """Those in use, and room ahead of them from when the device tier is half full, or two steps from full."""
+        room = max(self.device.size // 2, self._saves_a_step) - len(self.device.free)
+        return self.host.size - len(self.host.free) + max(0, room)
+
     def pays(self, pages: int, tokens: int) -> bool:
         """Whether loading pages is quicker than computing the tokens that they save."""
         return self.page_seconds == math.inf or pages * self.page_seconds < tokens * self.token_seconds
@@ -38,19 +44,18 @@ class Offload:
 
     def load(self, entries: list[tuple[Node, int]]) -> int:
         """Gives each (node, lane) a device page, held for the caller too. Returns the transfer's id."""
-        pages = []
-        for node, lane in entries:
-            page, source = self.device.take(), node.pages[HOST][lane]
+        sources = [node.pages[HOST][lane] for node, lane in entries]
+        pages = _paired_in_order(sources, [self.device.take() for _ in entries])
+        for (node, lane), (source, page) in zip(entries, pages, strict=True):
             self.device.link(page, node, lane)
             self.device.hold(page)
             self.host.hold(source)
             self.loading.add(page)
-            pages.append((page, source))
-        return self._begin(False, pages)
+        return self._begin(False, [(page, source) for source, page in pages])
 
     def plan(self, promised: int) -> list[Transfer]:
         """This step's transfers. `promised` pages will soon be taken by prompts that are under way."""
-        device, host, saves = self.device, self.host, []
+        device, host, saves, copies = self.device, self.host, [], []
         # The reserve is on top of what is asked for, as running rows take from it in the meantime.
         target = max(self._demand, promised) + min(device.size // RESERVE_SHARE, host.size) if host.size else 0
         while device.idle and len(device.free) + len(device.spare) + self.saving < target:
@@ -62,12 +67,13 @@ class Offload:
                 device.release(page, spare=True)
             elif host.available and len(saves) < self._saves_a_step:
                 device.hold(page)
-                saves.append((page, host.take()))
+                saves.append(page)
+                copies.append(host.take())
                 self.saving += 1
             else:
                 break
         if saves:
-            self._begin(True, saves)
+            self._begin(True, _paired_in_order(saves, copies))
         transfers, self._unsent, self._demand = self._unsent, [], 0
         return transfers
 
@@ -100,3 +106,9 @@ class Offload:
         self.in_flight[transfer.id] = transfer
         self._unsent.append(transfer)
         return transfer.id
+
+
+def _paired_in_order(sources: list[int], targets: list[int]) -> list[tuple[int, int]]:
+    """(source, target) for each source. The lowest takes the lowest, so that neighbours can travel in one copy."""
+    target_of = dict(zip(sorted(sources), sorted(targets), strict=True))
+    return [(source, target_of[source]) for source in sources]

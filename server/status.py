@@ -16,12 +16,13 @@ def summary(
     defaults = ", ".join(f"{name} {value}" for name, value in dispatcher.prompter.defaults.items())
     ranks = f"each of {settings.tensor_parallel_size} x " * (settings.tensor_parallel_size > 1)
     budgets = ",".join(map(str, band_tokens(settings)))
+    host_tier = f"up to {size_text(info.host_pages * info.page_bytes)}" if info.host_pages else "off"
     return [
         f"Octavo   {__version__}",
         f"Model    {settings.model}: {size_text(info.weight_bytes)} of {info.dtype} weights "
         f"on {ranks}{info.device}, {info.backend} kernels",
         f"Cache    {size_text(info.device_pages * info.page_bytes)} for {info.kv_cache_tokens:,} tokens in "
-        f"{info.cache_dtype}; host tier {size_text(info.host_pages * info.page_bytes) if info.host_pages else 'off'}",
+        f"{info.cache_dtype}; host tier {host_tier}",
         *([f"Budgets  bands of layers keep only {budgets} tokens"] if budgets else []),
         f"Limits   {info.max_model_len:,} tokens of context, {info.max_num_seqs} sequences, "
         f"{info.max_num_batched_tokens:,} tokens a step",

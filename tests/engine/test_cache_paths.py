@@ -59,7 +59,7 @@ class LateDevice(Device):
     def allocate(self, nbytes):
         return super().allocate(nbytes).fill_(255)
 
-    def transfer(self, copies, to_host):
+    def transfer(self, copies, to_host, after):
         for target, _ in copies:
             target.fill_(255)
         if self.dice.random() < self.failure_rate:
@@ -227,14 +227,6 @@ def test_prompt_logprobs_do_not_depend_on_the_cache(tiny, device):
     assert len(first.prompt_logprobs) == 199
     assert first.prompt_logprobs == second.prompt_logprobs
     assert (second.tokens, second.finish.reason) == ([], "length")
-
-
-def test_the_host_tier_stops_growing_when_others_take_the_ram(tiny, monkeypatch):
-    readings = iter([3 << 30, 3 << 30, 1 << 29])
-    monkeypatch.setattr("octavo.engine.host_tier.free_ram", lambda: next(readings))
-    engine = start(tiny("llama"), host_cache_gb=1)
-    answer(engine, requests_for([DOCUMENT]))
-    assert engine.scheduler.cache.offload.host.size * engine.info.page_bytes == 1 << 28
 
 
 def test_a_host_tier_that_cannot_be_allocated_means_recompute(tiny):

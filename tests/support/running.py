@@ -32,7 +32,7 @@ def start(model, device="cpu", twin=None, **settings):
     defaults = {"dtype": "float32", "kv_cache_tokens": 4096, "max_num_seqs": 8, "host_cache_gb": 0}
     defaults["max_num_batched_tokens"] = 256
     engine = Engine(EngineSettings(model=str(model), device=device, **defaults | settings), twin)
-    engine.worker.host.pinning.join()
+    engine.worker.host.memory.wait()
     engine.scheduler.cache.offload.pays = lambda pages, tokens: True  # tests do not depend on timings
     return engine
 
