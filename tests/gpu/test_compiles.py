@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from support.sass import WAIT, parse, wgmma_hazards
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU compiles what it runs")
 
@@ -37,6 +38,16 @@ def test_the_int8_loops_move_whole_tiles():
 def test_latent_attention_and_experts_compile():
     (report,) = walk("DeepSeek-V2-Lite:auto:90")
     assert {"_dense_kernel", "_matmul_kernel", "_sort_kernel"} <= {kernel["name"] for kernel in report["kernels"]}
+
+
+def test_real_kernels_have_wgmma_hazards_only_once_their_waits_are_deleted(tmp_path):
+    walk("Llama-3.1-8B:auto:90", "--sass", tmp_path)
+    kernels = [parse(path.read_text()) for path in tmp_path.iterdir()]
+    exposed = [code for code in kernels if any(instruction.left_operand for instruction in code)]
+    assert exposed, "no kernel has a wgmma that reads registers"
+    for code in exposed:
+        assert wgmma_hazards(code) == []
+        assert wgmma_hazards([each._replace(opcode="NOP") if each.opcode == WAIT else each for each in code])
 
 
 def test_a_head_size_of_256_fits_shared_memory(tmp_path):

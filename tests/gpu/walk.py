@@ -104,8 +104,8 @@ def serve_varied_requests(engine):
         engine.step()
 
 
-def walk(model, cache_format, capability, ranks=1, whole=False):
-    """Unless `whole`, the model keeps one layer of each kind."""
+def walk(model, cache_format, capability, ranks=1, whole=False, sass_folder=None):
+    """Unless `whole`, the model keeps one layer of each kind. `sass_folder` gets each kernel's machine code."""
     config = json.loads((CONFIGS / model / "config.json").read_text())  # an absolute path replaces CONFIGS
     if not whole:
         config |= {"num_hidden_layers": 2, "first_k_dense_replace": 1}
@@ -135,11 +135,16 @@ def walk(model, cache_format, capability, ranks=1, whole=False):
         warmed = {launch.kernel.hash for launch in launches}
         if ranks == 1 and not whole:
             serve_varied_requests(engine)
+    distinct = {launch.kernel.hash: launch for launch in launches}.values()
+    if sass_folder:
+        sass_folder.mkdir(parents=True, exist_ok=True)
+        for launch in distinct:
+            (sass_folder / f"{launch.name}-{launch.kernel.hash[:8]}.sass").write_text(launch.sass)
     kernels = [
         {"name": launch.name, "warmed": launch.kernel.hash in warmed, "warps": launch.kernel.metadata.num_warps}
         | {"shared_bytes": launch.shared_bytes}
         | (launch.machine_code if capability == 90 else {})
-        for launch in {launch.kernel.hash: launch for launch in launches}.values()
+        for launch in distinct
     ]
     return {"kernels": kernels, "launches_per_layer": device.launches_per_layer}
 
@@ -156,6 +161,8 @@ def problems(model, cache_format, capability, result):
             found.append(f"{name} compiled after the warm-up")
         if kernel.get("spilled_bytes"):
             found.append(f"{name} spills {kernel['spilled_bytes']} bytes")
+        if hazards := kernel.get("hazards"):
+            found.append(f"{name} overwrites an operand of a running wgmma ({hazards[0]})")
         if loop and name in PIPELINED:
             # At head size 64, an int4 tile has only 8 bytes for each thread of 8 warps.
             is_small = (model, cache_format, kernel["warps"]) == ("Llama-3.2-1B", "int4", 8)
@@ -178,10 +185,11 @@ def main():
     parser.add_argument("--whole", action="store_true", help="keep every layer, and skip the varied requests")
     parser.add_argument("--kernels", action="store_true", help="list each kernel's figures")
     parser.add_argument("--json", action="store_true", help="print each case's figures as a line of JSON")
+    parser.add_argument("--sass", type=Path, metavar="FOLDER", help="write each kernel's machine code there")
     options, failed = parser.parse_args(), False
     for case in options.cases or every_case():
         model, cache_format, *numbers = case.split(":")
-        result = walk(model, cache_format, *map(int, numbers), whole=options.whole)
+        result = walk(model, cache_format, *map(int, numbers), whole=options.whole, sass_folder=options.sass)
         found = problems(model, cache_format, int(numbers[0]), result)
         failed |= bool(found)
         if options.json:

@@ -18,6 +18,8 @@ from torch.utils._pytree import tree_leaves
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
+from .sass import parse, wgmma_hazards
+
 # Compute capability: (the shared memory that one program may ask for, multiprocessors).
 GPUS = {80: (166912, 108), 89: (101376, 142), 90: (232448, 132), 100: (232448, 148)}
 
@@ -44,8 +46,13 @@ class Launch:
         return int(re.search(r"STACK:(\d+)", _dump(self.kernel, "-res-usage"))[1])
 
     @property
+    def sass(self):
+        return _dump(self.kernel, "-sass")
+
+    @property
     def machine_code(self):
-        return {"registers": self.registers, "spilled_bytes": self.spilled_bytes, "loop": self.loop}
+        hazards = [f"{write} while {wgmma}" for wgmma, write in wgmma_hazards(parse(self.sass))]
+        return {"registers": self.registers, "spilled_bytes": self.spilled_bytes, "loop": self.loop, "hazards": hazards}
 
     @property
     def loop(self):
@@ -53,12 +60,11 @@ class Launch:
 
         A short loop may have been unrolled, and then this counts the whole kernel.
         """
-        pattern = r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]*)([^;]*);"
-        code = [(int(at, 16), op, rest) for at, op, rest in re.findall(pattern, _dump(self.kernel, "-sass"))]
-        jumps = [(int(rest.split("0x")[-1], 16), at) for at, op, rest in code if op == "BRA"]
-        loops = [[op for at, op, _ in code if start <= at <= end] for start, end in jumps if start < end]
+        code = parse(self.sass)
+        backward = [jump for jump in code if jump.target is not None and jump.target < jump.address]
+        loops = [[each.opcode for each in code if jump.target <= each.address <= jump.address] for jump in backward]
         main = (ops for ops in loops if all(any(kind in op for op in ops) for kind in ("MMA", "LDGSTS")))
-        return collections.Counter(min(main, key=len, default=[op for _, op, _ in code]))
+        return collections.Counter(min(main, key=len, default=[each.opcode for each in code]))
 
 
 @functools.cache
@@ -66,7 +72,9 @@ def _dump(kernel, flag):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
         file.flush()
-        return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, flag, file.name], text=True)
+        result = subprocess.run([triton.knobs.nvidia.cuobjdump.path, flag, file.name], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr  # otherwise it holds only warnings about the file's format
+    return result.stdout
 
 
 @contextlib.contextmanager
