@@ -1,12 +1,10 @@
 """The parts of gpu-check, the most informative first. Each names its steps, and a step returns its figures."""
 
-import importlib.util
 import json
-import os
 import re
 from functools import partial
-from xml.etree import ElementTree
 
+from sanitizer import TESTS, compile_kernels, sanitize
 from session import ROOT, StepError
 
 LLAMA, DEEPSEEK = "Llama-3.1-8B", "DeepSeek-V2-Lite"
@@ -34,19 +32,6 @@ def folder(session, name):
     return str(toy)
 
 
-def pytest(session, *folders):
-    """A rehearsal only collects the tests: `make test` runs them on the CPU."""
-    results = session.scratch / "junit.xml"
-    flags = ["-q", "--offline", "--tb=short", "--continue-on-collection-errors", f"--junitxml={results}"]
-    if session.rehearse:
-        flags += ["-q", "--collect-only"]
-    elif importlib.util.find_spec("xdist"):  # compiling kernels takes most of the time
-        flags += ["-n", min(8, max(1, (os.cpu_count() or 2) // 2))]
-    session.python("-m", "pytest", "-p", "no:cacheprovider", *flags, *(f"tests/{each}" for each in folders))
-    suite = ElementTree.parse(results).find("testsuite")
-    return {count: int(suite.get(count)) for count in ("tests", "skipped")}
-
-
 def serving(session, name, *flags):
     # Random weights repeat themselves, which would flatter speculation.
     return session.serving(folder(session, name), "--load-format", "dummy", "--no-speculation", *flags)
@@ -58,9 +43,14 @@ def load(session, server, workloads, *flags):
     return {result.pop("workload"): result for result in report["results"]}
 
 
+def launch(server):
+    self_check = re.search(r"The self-check .*", server.start_log)
+    return {"launch_to_first_token_s": server.launch_seconds, "self_check": self_check and self_check[0]}
+
+
 def http(session, name, workloads, *flags):
     with serving(session, name, *flags) as server:
-        return {"launch_to_first_token_s": server.launch_seconds, **load(session, server, workloads)}
+        return launch(server) | load(session, server, workloads)
 
 
 def long_contexts(session, name, cache_format):
@@ -72,10 +62,10 @@ def long_contexts(session, name, cache_format):
 
 def turns(session, offload):
     pool, host = (256, 0.01) if session.rehearse else (131072, 52)
-    # The host tier takes all of the conversations. By default it is a share of the RAM, which may be less.
+    # The host tier takes all of the conversations, which the default one may be too small for.
     flags = ["--kv-cache-tokens", pool, "--host-cache-gb", host if offload else 0]
     with serving(session, LLAMA, *flags) as server:
-        # The first run starts while the host tier is still being pinned.
+        # A tier of a given size is pinned in the background from the start, and the first run overlaps that.
         figures = load(session, server, "turns", "--repeat", 3 if offload else 1)
         restored = server.metric("prefix_cache_tier_hits", 'tier="host"')[1]
         if offload and not restored:
@@ -83,12 +73,41 @@ def turns(session, offload):
         return {"tokens_from_host": restored, **figures}
 
 
+def essentials(session):
+    """What to run if the GPU is at hand for only a few minutes."""
+    started = []
+
+    def bf16(name):
+        return session.probe("bf16", config=name, scratch=str(session.scratch), toy=session.rehearse)
+
+    def first_start():
+        with serving(session, LLAMA) as server:
+            started.append(server)
+            return launch(server)
+
+    def figures():
+        # This start finds every kernel compiled. A self-check that stopped the first must not cost the figures too.
+        return http(session, LLAMA, "single,chat,prefix", *([] if started else ["--no-self-check"]))
+
+    return {
+        "bf16 GQA": partial(bf16, LLAMA),
+        "bf16 MLA": partial(bf16, DEEPSEEK),
+        "first start": first_start,
+        "warm start and figures": figures,
+    }
+
+
+def sanitizer(session):
+    tools = {tool: partial(sanitize, session, tool) for tool in TESTS}
+    return {"compile": partial(compile_kernels, session), **tools}
+
+
 def kernel_tests(session):
-    return {"pytest": partial(pytest, session, "backends", "gpu")}
+    return {"pytest": partial(session.pytest, "backends", "gpu")}
 
 
 def engine_tests(session):
-    return {"pytest": partial(pytest, session, "engine", "models")}
+    return {"pytest": partial(session.pytest, "engine", "models")}
 
 
 def weights(session):
@@ -107,9 +126,8 @@ def tune(session):
 
 
 def llama(session):
-    # The second start finds the compiled kernels, so its launch time is the warm one.
+    """To set beside the `prefix` of `essentials`, which has the defaults."""
     return {
-        "defaults": partial(http, session, LLAMA, "prefix,single,chat"),
         "no prefix attention": partial(http, session, LLAMA, "prefix", "--no-prefix-attention"),
         "int8": partial(http, session, LLAMA, "prefix", "--kv-cache-dtype", "int8"),
     }
@@ -141,5 +159,17 @@ def long(session):
 
 PARTS = {
     part.__name__.replace("_", "-"): part
-    for part in (kernel_tests, engine_tests, weights, kernels, llama, offload, long, deepseek, tune)
+    for part in (
+        essentials,
+        kernel_tests,
+        engine_tests,
+        sanitizer,
+        weights,
+        kernels,
+        llama,
+        offload,
+        long,
+        deepseek,
+        tune,
+    )
 }

@@ -31,6 +31,16 @@ def machine():
     }
 
 
+def bf16(config, scratch, toy):
+    import agreement
+    from octavo.engine.device import open_device
+
+    sizes = agreement.TOY if toy else agreement.FULL
+    figures = agreement.check(config, Path(scratch) / f"random-{config}", open_device(DEVICE), sizes)
+    assert not figures["problems"], json.dumps(figures, indent=1)
+    return figures
+
+
 def weights(model, scratch, dtype):
     """Logprobs through chunked prefill and decode, against transformers in fp32.
 
@@ -164,7 +174,7 @@ def restore(model, length):
 
 if __name__ == "__main__":
     with contextlib.redirect_stdout(sys.stderr):
-        figures = {probe.__name__: probe for probe in (machine, weights, experts, restore)}[sys.argv[1]](
+        figures = {probe.__name__: probe for probe in (machine, bf16, weights, experts, restore)}[sys.argv[1]](
             **json.loads(sys.argv[2])
         )
         print(figures)

@@ -2,6 +2,7 @@
 
 import contextlib
 import http.client
+import importlib.util
 import json
 import os
 import signal
@@ -12,6 +13,7 @@ import threading
 import time
 from collections import deque
 from pathlib import Path
+from xml.etree import ElementTree
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -40,16 +42,29 @@ class Session:
         """Reports are published, so they hold no local paths."""
         return text.replace(f"{self.scratch}/", "").replace(f"{ROOT}/", "")
 
-    def python(self, *arguments, capture=False):
-        """Runs to the end. `capture` returns standard output, parsed as JSON."""
+    def python(self, *arguments, capture=False, under=()):
+        """Runs to the end. `capture` returns standard output, parsed as JSON. `under` is a command that starts it."""
         result = self.scratch / "result.json"
-        with result.open("w") as file, self._child(arguments, file if capture else None) as process:
+        with result.open("w") as file, self._child(arguments, file if capture else None, under) as (process, _):
             if process.wait(self._time_left()):
                 raise StepError(f"Exit status {process.returncode}.")
         return json.loads(result.read_text()) if capture else None
 
     def octavo(self, *arguments):
         return self.python("-m", "octavo", *arguments, "--json", capture=True)
+
+    def pytest(self, *tests, select="", under=()):
+        """`select` is pytest's -k. A rehearsal only collects the tests: `make test` runs them on the CPU."""
+        results = self.scratch / "junit.xml"
+        flags = ["-q", "--offline", "--tb=short", "--continue-on-collection-errors", f"--junitxml={results}"]
+        if self.rehearse:
+            flags += ["-q", "--collect-only"]
+        elif importlib.util.find_spec("xdist") and not under:  # compiling kernels takes most of the time
+            flags += ["-n", min(8, max(1, (os.cpu_count() or 2) // 2))]
+        paths = [f"tests/{each}" for each in tests]
+        self.python("-m", "pytest", "-p", "no:cacheprovider", *flags, "-k", select, *paths, under=under)
+        suite = ElementTree.parse(results).find("testsuite")
+        return {count: int(suite.get(count)) for count in ("tests", "skipped")}
 
     def probe(self, name, **arguments):
         return self.python(Path(__file__).with_name("probes.py"), name, json.dumps(arguments), capture=True)
@@ -60,7 +75,7 @@ class Session:
         with socket.create_server(("127.0.0.1", 0)) as free:
             server = Server(free.getsockname()[1])
         began = time.monotonic()
-        with self._child(["-m", "octavo", "serve", *arguments, "--port", server.port]) as process:
+        with self._child(["-m", "octavo", "serve", *arguments, "--port", server.port]) as (process, output):
             while not server.is_healthy():
                 if process.poll() is not None:
                     raise StepError(f"The server ended with status {process.returncode}.")
@@ -68,6 +83,7 @@ class Session:
             model = json.loads(server.ask("/v1/models"))["data"][0]["id"]
             server.ask("/v1/completions", {"model": model, "prompt": [5], "max_tokens": 1}, self._time_left())
             server.launch_seconds = time.monotonic() - began
+            server.start_log = "".join(output.copy())
             yield server
 
     def _time_left(self):
@@ -76,8 +92,8 @@ class Session:
         return left
 
     @contextlib.contextmanager
-    def _child(self, arguments, stdout=None):
-        """Its output is shown as it comes, and the last lines are added to any error."""
+    def _child(self, arguments, stdout=None, under=()):
+        """Yields the process and its last lines of output, which is shown as it comes. They are added to any error."""
         self._time_left()
         tail, (reader, writer) = deque(maxlen=40), os.pipe()
 
@@ -87,7 +103,7 @@ class Session:
                     tail.append(line[:300])
                     print(line, end="", flush=True)
 
-        command = [sys.executable, *map(str, arguments)]
+        command = [str(each) for each in (*under, sys.executable, *arguments)]
         process = subprocess.Popen(
             command, stdout=stdout or writer, stderr=writer, cwd=ROOT, env=self.environment, start_new_session=True
         )
@@ -95,7 +111,7 @@ class Session:
         (relaying := threading.Thread(target=relay, daemon=True)).start()
         failure = None
         try:
-            yield process
+            yield process, tail
         except subprocess.TimeoutExpired:
             failure = "The part's time ran out."
         except StepError as error:
@@ -114,7 +130,8 @@ class Session:
 
 class Server:
     def __init__(self, port):
-        self.port, self.url, self.launch_seconds = port, f"http://127.0.0.1:{port}", None
+        self.port, self.url = port, f"http://127.0.0.1:{port}"
+        self.launch_seconds, self.start_log = None, ""
 
     def ask(self, path, body=None, timeout=10):
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=timeout)) as connection:
