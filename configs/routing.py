@@ -16,3 +16,8 @@ class Routing:
     group_best: Literal[1, 2] = 1  # a group scores the sum of this many of its best experts
     renormalize: bool = False  # the picked weights sum to 1, before `scale`
     scale: float = 1.0
+    shared: int = 0  # further experts, numbered after the others, that every token picks with a weight of 1
+
+    @property
+    def picks(self) -> int:
+        return self.top_k + self.shared

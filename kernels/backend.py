@@ -18,6 +18,7 @@ from ..configs.routing import Routing
 from ..configs.tensors import FP8_BLOCK
 
 NO_TOKEN = -1
+NO_EXPERT = -1
 
 # Made by a backend, and opaque to everyone else.
 Packed = Any
@@ -150,12 +151,17 @@ class Backend(Protocol):
         """RMS norm of [tokens, dim] or [tokens, heads, dim]. Given `residual`, adds x to it and norms that."""
         ...
 
-    def route(self, logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
-        """Each token's experts (int32, valid even for NaN logits) and their fp32 weights: [tokens, top_k]."""
+    def route(self, logits: Tensor, bias: Tensor | None, routing: Routing, slots: Tensor) -> tuple[Tensor, Tensor]:
+        """Each token's experts (int32, valid even for NaN logits) and their fp32 weights: [tokens, routing.picks].
+
+        `slots` are as in `Batch`. A backend may give padding NO_EXPERT, so that no weights are read for it.
+        """
         ...
 
-    def experts(self, x: Tensor, picks: Tensor, weights: Tensor, gate_up: Packed, down: Packed) -> Tensor:
-        """The weighted sum of each token's experts."""
+    def experts(
+        self, x: Tensor, picks: Tensor, weights: Tensor, gate_up: Packed, down: Packed, shared: int = 0
+    ) -> Tensor:
+        """The weighted sum of each token's experts. `shared` is the routing's, and only guides the choice of tiles."""
         ...
 
     def open_cache(

@@ -43,13 +43,13 @@ class Decoder:
     ) -> Tensor:
         """The final hidden state of the tokens that `keep` lists."""
         norm, eps, context = self.backend.norm, self.eps, Context(batch, self.rope, expanded)
-        residual, x = self._embed(tokens), None
+        residual, x, slots = self._embed(tokens), None, batch.slots
         for block, cache in zip(self.blocks, caches, strict=True):
             x = norm(residual, block.attention_norm, eps) if x is None else norm(x, block.attention_norm, eps, residual)
             x = self._sum_ranks(block.attention(x, cache, context))
             if block is self.blocks[-1]:  # the other tokens have written all their KV
-                x, residual = x.index_select(0, keep), residual.index_select(0, keep)
-            x = self._sum_ranks(block.mlp(norm(x, block.mlp_norm, eps, residual)))
+                x, residual, slots = (each.index_select(0, keep) for each in (x, residual, slots))
+            x = self._sum_ranks(block.mlp(norm(x, block.mlp_norm, eps, residual), slots))
         assert x is not None
         return norm(x, self.norm, eps, residual)
 

@@ -144,6 +144,17 @@ def experts(tokens: int, fp8: bool, bench: Bench) -> Work:
     return Work(calls, hit * size * (1 if fp8 else x.itemsize), 2 * picks.numel() * size, note=f"{hit} experts")
 
 
+def fp8_linear(tokens: int, bench: Bench) -> Work:
+    """Llama-3.1-8B's output projection, which is narrow enough to need slices at few tokens."""
+    tokens, size = (2, 256) if bench.tiny else (tokens, 4096)
+    backend, x = bench.backend(), bench.random(tokens, size)
+    scales = x.new_full((size, 1), 0.02, dtype=torch.float32)
+    # Four times the layers, since four of these would fit in L2.
+    matrices = [Matrix(bench.random(size, size).to(torch.float8_e4m3fn), None, scales) for _ in range(4 * bench.layers)]
+    calls: list[Call] = [partial(backend.linear, x, backend.pack(matrix)) for matrix in matrices]
+    return Work(calls, size * size, 2 * tokens * size * size)
+
+
 def norm(tokens: int, bench: Bench) -> Work:
     x, residual = bench.random(2, 1 if bench.tiny else tokens, 4096)
     return Work([partial(bench.backend().norm, x, x[0].clone(), 1e-5, residual)] * bench.layers, 4 * x.nbytes)
@@ -186,6 +197,7 @@ def every_case() -> list[Case]:
         for tokens, tile in ((1, 16), (32, 16), (128, 32), (256, 64), (8 * K, 128)):
             build = partial(experts, tokens, name == "fp8")
             cases.append(Case(f"Experts, {name}", f"{tokens} tokens", build, f"matmul_{tile}{suffix}"))
+    cases += [Case("Linear, fp8", f"{tokens} tokens", partial(fp8_linear, tokens)) for tokens in (1, 128, 512, 8 * K)]
     cases += [Case("Add and norm", f"{tokens} tokens", partial(norm, tokens)) for tokens in (1, 8 * K)]
     for rows in (1, 256):
         for top_k, top_p in ((50, 0.9), (0, 0.9), (0, 1)):

@@ -26,7 +26,7 @@ WORTHWHILE = 0.98  # a tile must beat the table's by more than the noise
 
 @torch.inference_mode()
 def run(rehearse: bool) -> dict[str, Any]:
-    """Varies one field of an entry at a time, and keeps what helps."""
+    """Tries the neighbours of each entry, field by field, and keeps what helps."""
     bench, cases = Bench.open(rehearse), every_case()[: 1 if rehearse else None]
     launches, deadline, gains = bench.backend().launches, time.monotonic() + TUNING_SECONDS, {}
     entries = dict(launches.entries)
@@ -51,7 +51,13 @@ def _neighbours(tile: dict[str, int], field: str) -> Iterator[dict[str, int]]:
     value = tile[field]
     # A matmul's tokens name its entry, and the model's heads decide how many queries an item has.
     values = {"stages": (value - 1, value + 1), "tokens": (), "queries": ()}.get(field, (value // 2, value * 2))
-    return (tile | {field: value} for value in values if value >= (16 if field in ("keys", "depth") else 1))
+    yield from (tile | {field: value} for value in values if value >= (16 if field in ("keys", "depth") else 1))
+    if field == "warps" and "programs" in tile:
+        # More programs of fewer warps fit a multiprocessor, so neither change may help without the other.
+        fewer = [(value // 2, tile["programs"] * factor) for factor in (2, 3)]
+        for warps, programs in [*fewer, (value * 2, tile["programs"] // 2), (value * 2, tile["programs"] // 3)]:
+            if warps and programs:
+                yield tile | {"warps": warps, "programs": programs}
 
 
 def _try(bench: Bench, cases: Sequence[Case], entries: Entries, expected: list[Tensor]) -> float:

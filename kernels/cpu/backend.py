@@ -109,14 +109,17 @@ class CpuBackend:
         self._launch(layers.norm, shape[0], *job)
         return out
 
-    def route(self, logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
-        picks, weights = (self._empty(len(logits), routing.top_k, dtype=x) for x in (torch.int32, torch.float32))
+    def route(self, logits: Tensor, bias: Tensor | None, routing: Routing, slots: Tensor) -> tuple[Tensor, Tensor]:
+        picks, weights = (self._empty(len(logits), routing.picks, dtype=x) for x in (torch.int32, torch.float32))
         tensors = logits.data_ptr(), logits.stride(0), _address(bias), picks.data_ptr(), weights.data_ptr()
         rule = routing.experts, routing.top_k, routing.scoring == "sigmoid", routing.renormalize, routing.scale
-        self._launch(layers.route, len(logits), *tensors, *rule, routing.groups, routing.top_groups, routing.group_best)
+        rule += routing.groups, routing.top_groups, routing.group_best, routing.shared
+        self._launch(layers.route, len(logits), *tensors, *rule)
         return picks, weights
 
-    def experts(self, x: Tensor, picks: Tensor, weights: Tensor, gate_up: Weight, down: Weight) -> Tensor:
+    def experts(
+        self, x: Tensor, picks: Tensor, weights: Tensor, gate_up: Weight, down: Weight, shared: int = 0
+    ) -> Tensor:
         (tokens, dim), count, picks, weights = x.shape, picks.numel(), picks.contiguous(), weights.contiguous()
         block_rows, places = min(gate_up.block_rows, down.block_rows), self._empty(count, dtype=torch.int32)
         blocks = self._empty(min(count, down.experts + count // block_rows), 3, dtype=torch.int32)

@@ -51,6 +51,7 @@ class Route(NamedTuple):
     groups: int
     top_groups: int
     group_best: int
+    shared: int
 
 
 @device_function
@@ -86,13 +87,16 @@ def route(job: Route, token: int, scratch: Bytes) -> None:
         for i in range(group * size, (group + 1) * size):
             open_merits[i] = merits[i]
 
-    picks, weights, mass = job.picks + token * job.top_k, job.weights + token * job.top_k, 1e-20
+    first_pick = token * (job.top_k + job.shared)
+    picks, weights, mass = job.picks + first_pick, job.weights + first_pick, 1e-20
     for i in range(job.top_k):
         picks[i] = _best(open_merits, experts)
         open_merits[picks[i]] = -math.inf
         mass += scores[picks[i]]
     for i in range(job.top_k):
         weights[i] = scores[picks[i]] * job.scale / (mass if job.renormalize else 1.0)
+    for i in range(job.shared):
+        picks[job.top_k + i], weights[job.top_k + i] = experts + i, 1.0
 
 
 class Sort(NamedTuple):

@@ -58,13 +58,13 @@ class TritonBackend:
             torch.bmm(x.transpose(0, 1), weight.values.mT, out=out.transpose(0, 1))
             return out
         if weight.scales is not None:
-            return matmul.matmul(x, weight, self.launches.matmul(len(x), True), x.dtype)
+            return matmul.matmul(x, weight, self.launches.linear(len(x), weight.size), x.dtype)
         out = torch.nn.functional.linear(x, weight.values, weight.bias)
-        return rowwise.gate(out) if weight.gated else out
+        return rowwise.finish(out[:, None], True, out.dtype) if weight.gated else out
 
     def logits(self, x: Tensor, weight: Weight) -> Tensor:
         if weight.scales is not None:
-            return matmul.matmul(x, weight, self.launches.matmul(len(x), True), torch.float32)
+            return matmul.matmul(x, weight, self.launches.linear(len(x), weight.size), torch.float32)
         if x.dtype == torch.float32 or x.is_cpu:  # only CUDA multiplies 16-bit inputs into fp32
             out = x.float() @ weight.values.float().T
         else:
@@ -74,18 +74,23 @@ class TritonBackend:
     def norm(self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None) -> Tensor:
         return rowwise.norm(x, weight, eps, residual)
 
-    def route(self, logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
-        return router.route(logits, bias, routing)
+    def route(self, logits: Tensor, bias: Tensor | None, routing: Routing, slots: Tensor) -> tuple[Tensor, Tensor]:
+        return router.route(logits, bias, routing, slots)
 
-    def experts(self, x: Tensor, picks: Tensor, weights: Tensor, gate_up: Weight, down: Weight) -> Tensor:
-        (tokens, top_k), experts = picks.shape, len(down.values)
+    def experts(
+        self, x: Tensor, picks: Tensor, weights: Tensor, gate_up: Weight, down: Weight, shared: int = 0
+    ) -> Tensor:
+        (tokens, token_picks), experts = picks.shape, len(down.values)
+        # Tiles follow the rounded count, so that the warm-up meets them all.
+        rounded, routed, top_k = power_of_two(tokens), experts - shared, token_picks - shared
         # Twice the mean load, so that few experts need a second tile and a second read of their weights.
-        load = -(-power_of_two(tokens) * min(2 * top_k, experts) // experts)
-        tile = self.launches.matmul(load, down.scales is not None)
+        tile = self.launches.matmul(-(-rounded * min(2 * top_k, routed) // routed), down.scales is not None)
+        busy_tiles = max(min(rounded * token_picks, experts), rounded * token_picks // tile.tokens)
+        first, second = (self.launches.sliced(tile, busy_tiles, weight.size) for weight in (gate_up, down))
         assignment = router.assign(picks, experts, tile.tokens)
-        inner = matmul.matmul(x, gate_up, tile, x.dtype, assignment, top_k)
-        outputs = matmul.matmul(inner, down, tile, x.dtype, assignment, pair_weights=weights)
-        return outputs.view(tokens, top_k, -1).sum(1)
+        inner = matmul.matmul(x, gate_up, first, x.dtype, assignment, token_picks)
+        outputs = matmul.matmul(inner, down, second, x.dtype, assignment, pair_weights=weights)
+        return outputs.view(tokens, token_picks, -1).sum(1)
 
     def open_cache(
         self, layer: LayerSlice, arena: Tensor, page_table: Tensor, exact: ExactParts | None = None

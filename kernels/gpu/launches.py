@@ -9,10 +9,12 @@ import triton
 
 from ...configs.errors import OctavoError
 from ...configs.layout import AttentionShape
-from .blocks import INTERPRETED, padded
+from .blocks import INTERPRETED, padded, power_of_two
 
 TABLE = Path(__file__).with_name("launches.json")
 SUFFIXES = {"auto": "", "int8": "_8bit", "fp8": "_8bit", "int4": "_4bit"}
+LARGEST_MATMUL_TOKENS = 128
+MIN_SLICE_INPUTS = 128 if INTERPRETED else 512  # a shorter slice never fills its pipeline
 Entries = dict[str, dict[str, int]]
 
 
@@ -31,6 +33,7 @@ class MatmulTile(NamedTuple):
     depth: int
     warps: int
     stages: int
+    slices: int = 1  # of the inputs, each with programs of its own. Never in the table.
 
 
 class Gpu(NamedTuple):
@@ -72,11 +75,27 @@ class Launches:
     def dense_attention(self) -> AttentionTile:
         return self._fit("dense", 1)
 
+    def linear(self, tokens: int, size: tuple[int, int]) -> MatmulTile:
+        """For an FP8 matrix of (outputs, inputs). Token counts that round up to one power of two get one tile."""
+        tokens = power_of_two(tokens)
+        tile = self.matmul(tokens, True)
+        # The largest tile is the quickest as long as it keeps most of the GPU busy.
+        if _programs(tile, -(-tokens // tile.tokens), size) < 0.75 * self.gpu.multiprocessors:
+            tile = self.matmul(min(tokens, LARGEST_MATMUL_TOKENS // 2), True)
+        return self.sliced(tile, -(-tokens // tile.tokens), size)
+
     def matmul(self, tokens: int, eight_bit: bool) -> MatmulTile:
         """For about this many tokens to a matrix."""
         if self._is_fp32:
             return MatmulTile(32, 16, 32, 4, 2)
-        return MatmulTile(**self._entry(f"matmul_{min(padded(tokens), 128)}" + "_8bit" * eight_bit))
+        return MatmulTile(**self._entry(f"matmul_{min(padded(tokens), LARGEST_MATMUL_TOKENS)}" + "_8bit" * eight_bit))
+
+    def sliced(self, tile: MatmulTile, token_tiles: int, size: tuple[int, int]) -> MatmulTile:
+        """If multiprocessors would idle, the inputs are cut so that each gets about two programs."""
+        programs = _programs(tile, token_tiles, size)
+        if programs >= self.gpu.multiprocessors or tile.tokens == LARGEST_MATMUL_TOKENS:
+            return tile
+        return tile._replace(slices=max(1, min(2 * self.gpu.multiprocessors // programs, size[1] // MIN_SLICE_INPUTS)))
 
     def _fit(self, name: str, scale: int) -> AttentionTile:
         tile = AttentionTile(**self._entry(name))
@@ -88,6 +107,10 @@ class Launches:
 
     def _entry(self, name: str) -> dict[str, int]:
         return self.entries.get(name) or self.entries[name.rpartition("_")[0]]
+
+
+def _programs(tile: MatmulTile, token_tiles: int, size: tuple[int, int]) -> int:
+    return token_tiles * -(-size[0] // tile.channels)
 
 
 def write_table(table: dict[str, Entries], path: Path) -> None:

@@ -18,6 +18,7 @@ from ...configs.tensors import FP8_BLOCK
 from ..backend import Matrix
 from .blocks import Pointer, Scalar, load_fields, load_rows, silu, store_rows, widen
 from .launches import MatmulTile
+from .rowwise import finish
 
 
 class Weight(NamedTuple):
@@ -27,6 +28,12 @@ class Weight(NamedTuple):
     bias: Tensor | None
     scales: Tensor | None  # [experts,] blocks or 1, out
     gated: bool
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """Outputs and inputs. FP8 inputs count the padding of their last block."""
+        outputs, words = self.values.shape[-2:]
+        return outputs, words if self.scales is None else 2 * words
 
 
 class Assignment(NamedTuple):
@@ -48,22 +55,33 @@ def pack(matrix: Matrix, gated: bool) -> Weight:
     return Weight(words, bias, scales.mT.contiguous(), gated)
 
 
+def unpack(weight: Weight) -> Matrix:
+    """What `pack` took, but for zeros that fill an FP8 row's last block."""
+    if weight.scales is None:
+        return Matrix(weight.values, weight.bias)
+    values = weight.values.view(torch.uint8).unflatten(-1, (-1, FP8_BLOCK // 2, 2)).mT.flatten(-3)
+    return Matrix(values.view(torch.float8_e4m3fn), weight.bias, weight.scales.mT)
+
+
 @triton.jit(do_not_specialize=["tiles", "pair_weights", "count"])
 def _matmul_kernel(
     x: Pointer, x_stride: Scalar, values: Pointer, scales: Pointer, bias: Pointer, out: Pointer, tiles: Pointer,
     order: Pointer, pair_weights: Pointer, count: Scalar,
     INPUTS: tl.constexpr, STRIDE: tl.constexpr, OUTPUTS: tl.constexpr, BLOCKS: tl.constexpr, GATED: tl.constexpr,
     PICKS: tl.constexpr, CHANNELS: tl.constexpr, TOKENS: tl.constexpr, DEPTH: tl.constexpr, STAGES: tl.constexpr,
+    SLICES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The grid is (tiles in a band, blocks of channels, bands). A band's tiles share weights through L2.
+    """The grid is (tiles in a band, blocks of channels times SLICES, bands). A band's tiles share weights through L2.
 
     `count` counts tiles if there are experts, and else tokens. PICKS rows of `out` share one of `x`.
+    Each slice of the inputs has its own part of a row of `out`.
     """
     tile, place = tl.program_id(2) * tl.num_programs(0) + tl.program_id(0), tl.arange(0, TOKENS)
     if tiles is None:
         expert, size, pair = tile * 0, count - tile * TOKENS, tile * TOKENS + place
     elif order is None:
-        expert, size, pair = tl.load(tiles + tile), tile * 0 + 1, tile + place
+        expert, pair = tl.load(tiles + tile), tile + place
+        size = (expert >= 0).to(tl.int32)
     else:
         expert, first, size = load_fields(tiles + 3 * tl.minimum(tile, count - 1), 3)
         size = tl.where(tile < count, size, 0)
@@ -75,7 +93,7 @@ def _matmul_kernel(
 
     RESULTS: tl.constexpr = OUTPUTS // 2 if GATED else OUTPUTS
     SPAN: tl.constexpr = CHANNELS // 2 if GATED else CHANNELS
-    first_result, row = tl.program_id(1) * SPAN, tl.arange(0, CHANNELS)
+    first_result, row = tl.program_id(1) // SLICES * SPAN, tl.arange(0, CHANNELS)
     if GATED:  # eight gates, then their eight ups, which puts each pair in one thread
         channel = tl.minimum(first_result + row // 16 * 8 + row % 8, RESULTS - 1) + row // 8 % 2 * RESULTS
     else:
@@ -85,8 +103,10 @@ def _matmul_kernel(
         scales += expert.to(tl.int64) * BLOCKS * OUTPUTS + channel
 
     sums = tl.full([CHANNELS, TOKENS], 0, tl.float32)
+    STEPS: tl.constexpr = (INPUTS + DEPTH - 1) // DEPTH
+    part = tl.program_id(1) % SLICES
     # Naming the stages here also prefetches the scales, which feed no dot.
-    for step in tl.range((INPUTS + DEPTH - 1) // DEPTH, num_stages=STAGES):
+    for step in tl.range(STEPS * part // SLICES, STEPS * (part + 1) // SLICES, num_stages=STAGES):
         left = DEPTH if INPUTS % DEPTH == 0 else INPUTS - step * DEPTH
         if BLOCKS:
             HALF: tl.constexpr = DEPTH // 2
@@ -106,14 +126,16 @@ def _matmul_kernel(
     if BLOCKS == 1:
         sums *= tl.load(scales)[:, None]
     if bias is not None:
-        sums += tl.load(bias + channel)[:, None]
+        sums += tl.where(part == 0, tl.load(bias + channel), 0)[:, None]
     results = tl.trans(sums)
     if GATED:
         gate, up = results.reshape(TOKENS, CHANNELS // 16, 2, 8).permute(0, 1, 3, 2).split()
         results = (silu(gate) * up).reshape(TOKENS, SPAN)
     if pair_weights is not None:
         results *= tl.load(pair_weights + pair, mask=live, other=0)[:, None]
-    store_rows(out + pair.to(tl.int64) * RESULTS + first_result, results, live, RESULTS - first_result)
+    store_rows(
+        out + (pair.to(tl.int64) * SLICES + part) * RESULTS + first_result, results, live, RESULTS - first_result
+    )
 
 
 def matmul(
@@ -123,15 +145,19 @@ def matmul(
     """With an assignment, each row of `x` gives `picks` rows, each through its own expert."""
     assert weight.values.is_contiguous()
     outputs, stride = weight.values.shape[-2:]
-    out = x.new_empty(len(x) * picks, outputs // 2 if weight.gated else outputs, dtype=dtype)
+    # Slices are summed in fp32 and in a fixed order, so a result is the same on every run. Only their sum is gated.
+    is_sliced = tile.slices > 1
+    gates = weight.gated and not is_sliced
+    size = len(x) * picks, tile.slices, outputs // 2 if gates else outputs
+    out = x.new_empty(size, dtype=torch.float32 if is_sliced else dtype)
     tiles, order = assignment or (None, None)
     count = len(x) if tiles is None else len(tiles)
     tile_count = -(-count // tile.tokens) if tiles is None else count
     band = min(8, tile_count) if tile.tokens >= 64 else 1
     blocks, depth = (0, tile.depth) if weight.scales is None else (weight.scales.shape[-2], FP8_BLOCK)
-    _matmul_kernel[band, -(-outputs // tile.channels), -(-tile_count // band)](
+    _matmul_kernel[band, -(-outputs // tile.channels) * tile.slices, -(-tile_count // band)](
         x, x.stride(0), weight.values, weight.scales, weight.bias, out, tiles, order, pair_weights, count,
-        x.shape[1], stride, outputs, blocks, weight.gated, picks, tile.channels, tile.tokens, depth, tile.stages,
-        num_warps=tile.warps,
+        x.shape[1], stride, outputs, blocks, gates, picks, tile.channels, tile.tokens, depth, tile.stages,
+        tile.slices, num_warps=tile.warps,
     )  # fmt: skip
-    return out
+    return finish(out, weight.gated, dtype) if is_sliced else out[:, 0]

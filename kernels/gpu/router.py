@@ -9,16 +9,18 @@ import triton.language as tl
 from torch import Tensor
 
 from ...configs.routing import Routing
+from .. import backend
 from .blocks import INTERPRETED, Pointer, Scalar, power_of_two
 from .matmul import Assignment
 
+NO_EXPERT = tl.constexpr(backend.NO_EXPERT)
 ROUTED_TOKENS = 64 if INTERPRETED else 1  # by one program
 SORTED_PAIRS = 1024  # at a time
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(do_not_specialize=["slots", "tokens"])
 def _route_kernel(
-    logits: Pointer, stride: Scalar, bias: Pointer, picks: Pointer, weights: Pointer, tokens: Scalar,
+    logits: Pointer, stride: Scalar, bias: Pointer, slots: Pointer, picks: Pointer, weights: Pointer, tokens: Scalar,
     R: tl.constexpr, TOKENS: tl.constexpr,
 ) -> None:  # fmt: skip
     SIZE: tl.constexpr = R.experts // R.groups
@@ -57,8 +59,12 @@ def _route_kernel(
         rank, merit = tl.where(taken, pick, rank), tl.where(taken, -float("inf"), merit)
     if R.renormalize:
         scores /= tl.sum(tl.where(rank >= 0, scores, 0), 1, keep_dims=True) + 1e-20
-    tl.store(picks + token * PICKS + rank, expert, mask=rank >= 0)
-    tl.store(weights + token * PICKS + rank, scores * R.scale, mask=rank >= 0)
+    first_pick, is_padding = token * (PICKS + R.shared), tl.load(slots + token) < 0
+    tl.store(picks + first_pick + rank, tl.where(is_padding, NO_EXPERT, expert), mask=rank >= 0)
+    tl.store(weights + first_pick + rank, scores * R.scale, mask=rank >= 0)
+    for shared in tl.static_range(R.shared):
+        tl.store(picks + first_pick + PICKS + shared, tl.where(is_padding, NO_EXPERT, R.experts + shared))
+        tl.store(weights + first_pick + PICKS + shared, 1.0)
 
 
 @triton.jit(do_not_specialize=["pairs", "tile_count", "tile_tokens"])
@@ -70,15 +76,13 @@ def _sort_kernel(
     expert, others, lane = tl.program_id(0), tl.arange(0, EXPERTS), tl.arange(0, PAIRS)
     counts = tl.full([EXPERTS], 0, tl.int32)
     for start in range(0, pairs, PAIRS):
-        live = start + lane < pairs
-        counts += tl.histogram(tl.load(picks + start + lane, mask=live, other=0), EXPERTS, mask=live)
+        picked = tl.load(picks + start + lane, mask=start + lane < pairs, other=NO_EXPERT)
+        counts += tl.histogram(tl.maximum(picked, 0), EXPERTS, mask=picked != NO_EXPERT)
     spans = (counts + tile_tokens - 1) // tile_tokens
     first, count = tl.sum(tl.where(others < expert, counts, 0)), tl.sum(tl.where(others == expert, counts, 0))
     first_tile = tl.sum(tl.where(others < expert, spans, 0))
 
-    # There are no more spare tiles than experts, so each program empties one.
-    spare = tl.sum(spans) + expert
-    if spare < tile_count:
+    for spare in range(tl.sum(spans) + expert, tile_count, tl.num_programs(0)):
         tl.store(tiles + 3 * spare + 2, 0)
     for start in range(0, count, PAIRS * tile_tokens):
         skipped = start + lane * tile_tokens
@@ -87,17 +91,17 @@ def _sort_kernel(
         tl.store(tile + 1, first + skipped, mask=skipped < count)
         tl.store(tile + 2, tl.minimum(count - skipped, tile_tokens), mask=skipped < count)
     for start in range(0, tl.where(count > 0, pairs, 0), PAIRS):
-        mine = (tl.load(picks + start + lane, mask=start + lane < pairs, other=-1) == expert).to(tl.int32)
+        mine = (tl.load(picks + start + lane, mask=start + lane < pairs, other=NO_EXPERT) == expert).to(tl.int32)
         tl.store(order + first + tl.cumsum(mine) - 1, start + lane, mask=mine == 1)
         first += tl.sum(mine)
 
 
-def route(logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
+def route(logits: Tensor, bias: Tensor | None, routing: Routing, slots: Tensor) -> tuple[Tensor, Tensor]:
     tokens = len(logits)
-    picks = logits.new_empty(tokens, routing.top_k, dtype=torch.int32)
-    weights = logits.new_empty(tokens, routing.top_k)
+    picks = logits.new_empty(tokens, routing.picks, dtype=torch.int32)
+    weights = logits.new_empty(tokens, routing.picks)
     _route_kernel[(-(-tokens // ROUTED_TOKENS),)](
-        logits, logits.stride(0), bias, picks, weights, tokens, routing, ROUTED_TOKENS, num_warps=1
+        logits, logits.stride(0), bias, slots, picks, weights, tokens, routing, ROUTED_TOKENS, num_warps=1
     )
     return picks, weights
 

@@ -1,13 +1,14 @@
-"""The residual add with its norm, and the gated activation."""
+"""The residual add with its norm, and what follows a matmul: the sum of its slices, and the gated activation."""
 
 # pyright: reportArgumentType=none, reportAttributeAccessIssue=none, reportCallIssue=none
 # pyright: reportAssignmentType=none, reportGeneralTypeIssues=none, reportOperatorIssue=none
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from .blocks import INTERPRETED, Pointer, Scalar, load_rows, padded, silu, store_rows
+from .blocks import INTERPRETED, Block, Pointer, Scalar, load_rows, padded, silu, store_rows
 
 ELEMENTS = 1 << 17 if INTERPRETED else 1024  # that one program takes, unless a row to norm is longer
 
@@ -32,13 +33,27 @@ def _norm_kernel(
     store_rows(out + row * DIM, values * gain, live, DIM)
 
 
+@triton.jit
+def _sum_slices(x: Pointer, live: Block, SLICES: tl.constexpr, WIDTH: tl.constexpr) -> Block:
+    total = tl.load(x, mask=live, other=0).to(tl.float32)
+    for part in tl.static_range(1, SLICES):
+        total += tl.load(x + part * WIDTH, mask=live, other=0)
+    return total
+
+
 @triton.jit(do_not_specialize=["tokens"])
-def _gate_kernel(x: Pointer, out: Pointer, tokens: Scalar, DIM: tl.constexpr, ELEMENTS: tl.constexpr) -> None:
+def _finish_kernel(
+    x: Pointer, out: Pointer, tokens: Scalar,
+    DIM: tl.constexpr, SLICES: tl.constexpr, GATED: tl.constexpr, ELEMENTS: tl.constexpr,
+) -> None:  # fmt: skip
+    WIDTH: tl.constexpr = 2 * DIM if GATED else DIM
     index = tl.program_id(0).to(tl.int64) * ELEMENTS + tl.arange(0, ELEMENTS)
     live = index < tokens.to(tl.int64) * DIM
-    gates = x + index // DIM * (2 * DIM) + index % DIM
-    gate, up = tl.load(gates, mask=live, other=0), tl.load(gates + DIM, mask=live, other=0)
-    tl.store(out + index, silu(gate.to(tl.float32)) * up, mask=live)
+    x += index // DIM * (SLICES * WIDTH) + index % DIM
+    result = _sum_slices(x, live, SLICES, WIDTH)
+    if GATED:
+        result = silu(result) * _sum_slices(x + DIM, live, SLICES, WIDTH)
+    tl.store(out + index, result, mask=live)
 
 
 def norm(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None) -> Tensor:
@@ -52,8 +67,9 @@ def norm(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None) -> Tens
     return out
 
 
-def gate(x: Tensor) -> Tensor:
-    """silu(first half) * second half, of contiguous rows."""
-    out = x.new_empty(len(x), x.shape[1] // 2)
-    _gate_kernel[(-(-out.numel() // ELEMENTS),)](x, out, len(x), out.shape[1], ELEMENTS)
+def finish(x: Tensor, gated: bool, dtype: torch.dtype) -> Tensor:
+    """Sums the slices of contiguous [tokens, slices, dim]. If `gated`, gives silu(first half) * second half of that."""
+    tokens, slices, dim = x.shape
+    out = x.new_empty(tokens, dim // 2 if gated else dim, dtype=dtype)
+    _finish_kernel[(-(-out.numel() // ELEMENTS),)](x, out, tokens, out.shape[1], slices, gated, ELEMENTS)
     return out

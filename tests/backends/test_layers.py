@@ -12,6 +12,7 @@ ROUTINGS = {
     "v2": Routing(160, 6, groups=8, top_groups=3, scale=16.0),
     "v3": Routing(256, 8, "sigmoid", groups=8, top_groups=4, group_best=2, renormalize=True, scale=2.5),
     "odd": Routing(15, 5, "sigmoid", groups=5, top_groups=2, group_best=2),
+    "shared": Routing(64, 6, renormalize=True, scale=2.5, shared=2),
 }
 
 
@@ -101,7 +102,7 @@ def test_routing(rig, routing):
     logits = torch.randn(9, routing.experts) * 2
     # Below zero, so that a closed group masked with 0 would win.
     bias = torch.randn(routing.experts) * 0.3 - 2 if routing.scoring == "sigmoid" else None
-    picks, weights = rig.backend().route(rig.strided(logits), rig.put(bias), routing)
+    picks, weights = rig.backend().route(rig.strided(logits), rig.put(bias), routing, rig.put(torch.arange(9).int()))
     assert (picks.dtype, weights.dtype) == (torch.int32, torch.float32)
     for row, picked, weighted in zip(logits, picks.tolist(), weights.tolist(), strict=True):
         expected = oracle.route(row, bias, routing)
@@ -111,9 +112,9 @@ def test_routing(rig, routing):
 @pytest.mark.parametrize("routing", ROUTINGS.values(), ids=ROUTINGS)
 def test_routing_picks_real_experts_whatever_the_logits(rig, routing):
     logits = torch.tensor([torch.nan, torch.inf, -torch.inf, 0])[:, None].repeat(1, routing.experts)
-    picks, _ = rig.backend().route(rig.put(logits), None, routing)
-    assert ((picks >= 0) & (picks < routing.experts)).all()
-    assert len(set(picks[3].tolist())) == routing.top_k
+    picks, _ = rig.backend().route(rig.put(logits), None, routing, rig.put(torch.arange(4).int()))
+    assert ((picks >= 0) & (picks < routing.experts + routing.shared)).all()
+    assert len(set(picks[3].tolist())) == routing.picks
 
 
 @pytest.mark.parametrize(

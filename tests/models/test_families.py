@@ -21,6 +21,7 @@ def check(model, oracle, backend):
     lengths, outputs = ([62, 93], 5) if slow else ([1, 30, 150], 100)
     requests = requests_for([random_tokens(n, seed=n) for n in lengths], outputs, prompt_logprobs=0, temperature=1)
     assert_matches_transformers(oracle, requests, answer(engine, requests))
+    return engine
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -56,8 +57,10 @@ def compressed_tensors(strategy):
     return {"quant_method": "compressed-tensors", "config_groups": {"group_0": {"weights": weights}}}
 
 
+BLOCKS = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]}
 FP8_FORMS = {
-    "block": ("deepseek_v3", {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]}),
+    "block": ("deepseek_v3", BLOCKS),
+    "block, shared experts cut": ("deepseek_v3", BLOCKS),
     "channel": ("llama", compressed_tensors("channel")),
     "tensor": ("mixtral", compressed_tensors("tensor")),
 }
@@ -68,7 +71,9 @@ def test_fp8_weights_match_their_dequantized_twin(form, tmp_path, backend):
     if backend["device"] == "cuda" and torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("this GPU has no FP8")
     family, quantization = FP8_FORMS[form]
-    source = tiny_checkpoint(tmp_path / "source", family, hidden_size=160, intermediate_size=144, head_dim=16)
+    form, _, cut = form.partition(",")
+    sizes = {"hidden_size": 160, "intermediate_size": 144, "head_dim": 16, "moe_intermediate_size": 128 if cut else 32}
+    source = tiny_checkpoint(tmp_path / "source", family, **sizes)
     quantized, twin = read_tensors(source), read_tensors(source)
     generator = torch.Generator().manual_seed(0)
     for name, weight in twin.items():
@@ -84,4 +89,6 @@ def test_fp8_weights_match_their_dequantized_twin(form, tmp_path, backend):
     if form == "block":  # the layer for multi-token prediction
         quantized["model.layers.2.embed_tokens.weight"] = torch.zeros(250, 160)
     model = write_checkpoint(tmp_path / "fp8", source, quantized, quantization_config=quantization)
-    check(model, write_checkpoint(tmp_path / "twin", source, twin), backend)
+    engine = check(model, write_checkpoint(tmp_path / "twin", source, twin), backend)
+    if form == "block":  # only whole blocks can be cut apart
+        assert engine.worker.runner.model.blocks[1].mlp.routing.shared == (2 if cut else 0)

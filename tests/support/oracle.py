@@ -61,7 +61,8 @@ def route(logits, bias, routing):
     allowed = [expert for group in groups[: routing.top_groups] for expert in group]
     picked = sorted(allowed, key=lambda expert: -merit[expert])[: routing.top_k]
     total = scores[picked].sum() if routing.renormalize else 1
-    return {expert: float(scores[expert] / total * routing.scale) for expert in picked}
+    shared = dict.fromkeys(range(routing.experts, routing.experts + routing.shared), 1.0)
+    return {expert: float(scores[expert] / total * routing.scale) for expert in picked} | shared
 
 
 def experts(x, picks, weights, gate_up, down):
