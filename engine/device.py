@@ -120,7 +120,7 @@ class CudaDevice(Device):
         self.name = torch.cuda.get_device_name()
         self._streams = {to_host: torch.cuda.Stream() for to_host in (False, True)}  # PCIe runs both ways at once
         self._capture_stream = torch.cuda.Stream()
-        self._graph_pool = torch.cuda.graph_pool_handle()
+        self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
 
     def total_bytes(self) -> int:
         return torch.cuda.mem_get_info()[1]
@@ -180,8 +180,12 @@ class CudaDevice(Device):
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             work()  # compiles kernels and sets up cuBLAS on this stream, which a capture may not do
-        with _no_collection(), torch.cuda.graph(graph, self._graph_pool, stream, capture_error_mode="thread_local"):
-            result = work()
+        with _no_collection():
+            # Graphs share their memory. A pool cannot be used again once its last graph has gone.
+            pool = next((other.pool() for other in self._graphs), None)
+            with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+                result = work()
+        self._graphs.add(graph)
         torch.cuda.current_stream().wait_stream(stream)
 
         def replay() -> Tensor:

@@ -43,12 +43,12 @@ class StepGraphs:
         def work(inputs: Tensors) -> Tensor:
             return self._hidden[: bucket.tokens].copy_(run_model(inputs))
 
-        self._forward[bucket] = Graph(self._device, work, _padded(tokens, bucket.tokens) | dict(plan))
+        self._forward[bucket] = Graph(self._device, work, padded(tokens, bucket.tokens) | dict(plan))
         self._forward = dict(sorted(self._forward.items(), key=lambda item: (item[0].width, item[0].rows)))
 
     def capture_sampling(self, samples: int, draw: Callable[[Tensor, Tensors], Tensor], draws: Arrays) -> None:
         if samples not in self._sampling:
-            graph = Graph(self._device, lambda inputs: draw(self._hidden[:samples], inputs), _padded(draws, samples))
+            graph = Graph(self._device, lambda inputs: draw(self._hidden[:samples], inputs), padded(draws, samples))
             self._sampling = dict(sorted([*self._sampling.items(), (samples, graph)]))
 
     def find_bucket(self, step: Step) -> Bucket | None:
@@ -63,18 +63,19 @@ class StepGraphs:
 
     def forward(self, bucket: Bucket, tokens: Arrays, plan: Arrays) -> Tensor:
         """A hidden state for each sample, then padding. It lasts until the next call."""
-        return self._forward[bucket](_padded(tokens, bucket.tokens) | dict(plan))
+        return self._forward[bucket](padded(tokens, bucket.tokens) | dict(plan))
 
     def sample(self, draws: Arrays) -> Tensor | None:
         """The tokens of the last `forward`, then padding. None if no graph holds that many."""
         size = next((size for size in self._sampling if size >= len(draws["slots"])), None)
-        return None if size is None else self._sampling[size](_padded(draws, size))
+        return None if size is None else self._sampling[size](padded(draws, size))
 
 
-def _padded(arrays: Arrays, size: int) -> dict[str, np.ndarray]:
+def padded(arrays: Arrays, size: int) -> dict[str, np.ndarray]:
+    """Each array, filled up to `size` entries with what marks padding or is harmless in it."""
     # The last token is padding if any is, so rows that are kept only as padding count as padding too.
     fillers = {"slots": PADDING_SLOT, "top_p": 1, "keep": size - 1}
-    padded = {name: np.full(size, fillers.get(name, 0), array.dtype) for name, array in arrays.items()}
+    longer = {name: np.full(size, fillers.get(name, 0), array.dtype) for name, array in arrays.items()}
     for name, array in arrays.items():
-        padded[name][: len(array)] = array
-    return padded
+        longer[name][: len(array)] = array
+    return longer

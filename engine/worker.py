@@ -54,6 +54,10 @@ class Worker:
         self.runner = Runner(self._load(blueprint, backend, dtype), layout, device, limits, longest)
         least([0])  # waits for the other ranks, without the time limit of the model's own collectives
 
+        if on_gpu and settings.self_check:  # while the pool's memory is still free
+            from .self_check.parts import self_check  # loads Triton
+
+            self_check(self.runner.model, layout, device, settings, limits.tokens)
         warm_up = WarmUp(self.runner, limits, longest)
         replays = device.has_graphs and not settings.enforce_eager
         graphs = choose_buckets(limits, self.max_draft_rows) if replays else []

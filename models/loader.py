@@ -59,7 +59,10 @@ class Loader:
         return self.backend.pack(Matrix(values.unflatten(0, by_expert), None, scales), gated)
 
     def _merge(self, parts: Sequence[Part]) -> Matrix:
-        names, spans = [f"{part.module}.weight" for part in parts], [self._part_spans(part, self.shard) for part in parts]
+        names, spans = (
+            [f"{part.module}.weight" for part in parts],
+            [self._part_spans(part, self.shard) for part in parts],
+        )
         heights = [len(rows) for rows, _ in spans]
         fp8 = all(self._source.is_fp8(name) and self._source.specs[name].quantized for name in names)
         dtype = torch.float8_e4m3fn if fp8 else self.dtype
