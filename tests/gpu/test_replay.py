@@ -5,6 +5,7 @@ import random
 import numpy as np
 import pytest
 import torch
+import transformers
 from octavo.configs.budget import SHORT_ROW
 from octavo.configs.sampling import Sampling
 from octavo.engine import worker
@@ -12,7 +13,7 @@ from octavo.engine.messages import Request
 from octavo.kernels.backend import Bucket
 from octavo.kernels.gpu import backend
 from support.replay import HostSync, Recording, ReplayingDevice
-from support.running import answer, start
+from support.running import Answer, answer, assert_matches_transformers, gather, requests_for, start
 from support.tiny import VARIANTS, tiny_checkpoint
 
 VOCABULARY = 4  # so small that every context repeats itself, and gets drafts
@@ -49,6 +50,25 @@ def test_replayed_steps_equal_eager_ones(variant, cache_format, device, tmp_path
         np.testing.assert_allclose(replayed.logprobs, expected.logprobs, atol=2e-3 if cache_format == "auto" else 0.05)
     assert {rows.bucket.width for rows in planned if rows.bucket} == {1, SHORT_ROW, 96}
     assert any(rows.bucket and rows.groups for rows in planned)
+
+
+def test_real_weights_give_the_tokens_of_transformers_through_mixed_graphs(smol, device):
+    """A short prompt arrives while the first request decodes."""
+    texts = ["The capital of France is", "Water is made of hydrogen and oxygen, and salt is made of sodium and"]
+    first, second = requests_for(transformers.AutoTokenizer.from_pretrained(smol)(texts).input_ids, 3, logprobs=0)
+    settings = {"backend": "triton", "max_num_seqs": 2, "max_num_batched_tokens": 16, "speculation": False}
+    engine = start(smol, device, ReplayingDevice() if device == "cpu" else None, **settings)
+    planned, plan = [], engine.worker.runner.backend.plan
+    engine.worker.runner.backend.plan = lambda rows: planned.append(rows) or plan(rows)
+    answers = [Answer(), Answer()]
+    engine.submit(first)
+    gather(engine.step(), answers)
+    engine.submit(second)
+    while engine.busy:
+        gather(engine.step(), answers)
+    assert_matches_transformers(smol, [first, second], answers)
+    assert all(rows.bucket for rows in planned), "a step ran eagerly"
+    assert any(rows.bucket.is_mixed and rows.counts[0] == 1 < SHORT_ROW < rows.counts[-1] for rows in planned)
 
 
 @pytest.mark.parametrize(
