@@ -25,6 +25,7 @@ def _route_kernel(
 ) -> None:  # fmt: skip
     SIZE: tl.constexpr = R.experts // R.groups
     PICKS: tl.constexpr = R.top_k
+    SHARED: tl.constexpr = R.shared
     GROUPS: tl.constexpr = power_of_two(R.groups)
     PLACES: tl.constexpr = power_of_two(SIZE)
     token = tl.minimum(tl.program_id(0) * TOKENS + tl.arange(0, TOKENS), tokens - 1)[:, None]
@@ -59,10 +60,10 @@ def _route_kernel(
         rank, merit = tl.where(taken, pick, rank), tl.where(taken, -float("inf"), merit)
     if R.renormalize:
         scores /= tl.sum(tl.where(rank >= 0, scores, 0), 1, keep_dims=True) + 1e-20
-    first_pick, is_padding = token * (PICKS + R.shared), tl.load(slots + token) < 0
+    first_pick, is_padding = token * (PICKS + SHARED), tl.load(slots + token) < 0
     tl.store(picks + first_pick + rank, tl.where(is_padding, NO_EXPERT, expert), mask=rank >= 0)
     tl.store(weights + first_pick + rank, scores * R.scale, mask=rank >= 0)
-    for shared in tl.static_range(R.shared):
+    for shared in tl.static_range(SHARED):
         tl.store(picks + first_pick + PICKS + shared, tl.where(is_padding, NO_EXPERT, R.experts + shared))
         tl.store(weights + first_pick + PICKS + shared, 1.0)
 
