@@ -1,17 +1,24 @@
 # docs/install.md describes these targets. Each sets up what it needs.
 PYTHON ?= python3
 VENV ?= .venv
+CUDA_VENV ?= .venv-cuda
 OUT ?= reports
 WHEELS ?= .wheels
+# The oldest supported, the one that the CUDA build of torch brings, and the venv's own.
+TRITON ?= 3.6 3.7.1 venv
 
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --disable-pip-version-check
+PIP_INSTALL := pip install --disable-pip-version-check
+INSTALL := $(BIN)/python -m $(PIP_INSTALL)
 KERNEL_TESTS := tests/backends tests/gpu
-OLD_TRITON := $(VENV)/triton-3.6
+CUDA_PYTHON := $(CUDA_VENV)/bin/python
+# With ===, no local build such as +cpu can stand for that version.
+CUDA_TORCH := $(subst ==,===,$(shell grep '^torch==' constraints.txt))
 # gpu-check installs nothing: it takes the Python it is given, or else the venv's if there is one.
 CHECK_PYTHON := $(if $(filter file,$(origin PYTHON)),$(or $(wildcard $(BIN)/python),$(PYTHON)),$(PYTHON))
 
-.PHONY: help serve test lint test-triton-3.6 compile-matrix clients soak gpu-check gpu-rehearsal gpu-wheels
+.PHONY: help serve test lint test-cuda test-cuda-compiles test-image test-triton-3.6 compile-matrix bench-host
+.PHONY: clients soak gpu-check gpu-rehearsal gpu-wheels
 
 help:
 	@echo "make serve, test or lint. docs/install.md lists the other targets."
@@ -27,11 +34,28 @@ lint: $(VENV)/.development
 	$(BIN)/ruff format --check .
 	$(BIN)/pyright --pythonpath $(BIN)/python
 
-test-triton-3.6: $(VENV)/.development $(OLD_TRITON)
-	PYTHONPATH=$(abspath $(OLD_TRITON)) $(BIN)/python -m pytest -n 2 $(KERNEL_TESTS) $(ARGS)
+test-cuda: $(CUDA_VENV)/.cuda
+	$(CUDA_PYTHON) -m pytest -n 2 tests/cuda $(ARGS)
 
-compile-matrix: $(VENV)/.development
-	$(BIN)/python tests/gpu/walk.py $(ARGS)
+test-cuda-compiles: $(CUDA_VENV)/.cuda
+	$(CUDA_PYTHON) -m pytest -n 2 tests/gpu/test_compiles.py $(ARGS)
+
+test-image: $(CUDA_VENV)/.cuda
+	BASE_IMAGE="$(BASE_IMAGE)" $(CUDA_PYTHON) -m pytest tests/cuda/test_image.py $(ARGS)
+
+test-triton-3.6: $(VENV)/.development $(VENV)/triton-3.6
+	PYTHONPATH=$(abspath $(VENV)/triton-3.6) $(BIN)/python -m pytest -n 2 $(KERNEL_TESTS) $(ARGS)
+
+# There is no folder triton-venv, so that round finds the venv's own Triton.
+compile-matrix: $(VENV)/.development $(addprefix $(VENV)/triton-,$(filter-out venv,$(TRITON)))
+	status=0; for version in $(TRITON); do \
+		export PYTHONPATH=$(abspath $(VENV))/triton-$$version; \
+		$(BIN)/python -c 'import triton; print("Triton", triton.__version__)'; \
+		$(BIN)/python tests/gpu/walk.py $(ARGS) || status=1; \
+	done; exit $$status
+
+bench-host: $(CUDA_VENV)/.cuda
+	PYTHONPATH=tests $(CUDA_PYTHON) benchmarks/host_step.py $(ARGS)
 
 clients: $(VENV)/.development
 	$(BIN)/python tests/clients/run.py $(ARGS)
@@ -53,8 +77,8 @@ gpu-wheels: $(BIN)/python
 		$(foreach tag,manylinux_2_31 manylinux_2_28 manylinux_2_17 manylinux2014 manylinux1,--platform $(tag)_x86_64) \
 		fastapi uvicorn httptools pydantic llguidance
 
-$(BIN)/python:
-	$(PYTHON) -m venv $(VENV)
+$(BIN)/python $(CUDA_PYTHON):
+	$(PYTHON) -m venv $(@:/bin/python=)
 
 $(VENV)/.runtime: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) -c constraints.txt -e .
@@ -64,5 +88,9 @@ $(VENV)/.development: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) -c constraints.txt -e '.[dev]'
 	touch $@ $(VENV)/.runtime
 
-$(OLD_TRITON): | $(BIN)/python
-	$(INSTALL) --no-deps --target $@ 'triton==3.6.*'
+$(CUDA_VENV)/.cuda: pyproject.toml constraints.txt | $(CUDA_PYTHON)
+	$(CUDA_PYTHON) -m $(PIP_INSTALL) -c constraints.txt '$(CUDA_TORCH)' -e . pytest pytest-xdist
+	touch $@
+
+$(VENV)/triton-%: | $(BIN)/python
+	$(INSTALL) --no-deps --target $@ 'triton==$*.*'

@@ -17,6 +17,8 @@ def shipped_stack():
     pinned = re.search(r"^torch==(.+)$", (TESTS.parent / "constraints.txt").read_text(), re.MULTILINE)[1]
     assert torch.version.cuda and version("torch") == pinned, f"torch is {torch.__version__}. Use `make test-cuda`."
     assert any(each.startswith(f"triton=={triton.__version__};") for each in requires("torch")), triton.__version__
+    matrix = re.search(r"^TRITON \?= (.+)$", (TESTS.parent / "Makefile").read_text(), re.MULTILINE)[1]
+    assert triton.__version__ in matrix.split(), "`make compile-matrix` must cover the Triton that ships."
 
 
 @pytest.fixture

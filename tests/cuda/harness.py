@@ -1,6 +1,7 @@
 """Runs servers and scripts over the stand-in, in processes of their own, and holds them to its guards."""
 
 import contextlib
+import inspect
 import json
 import signal
 import subprocess
@@ -20,6 +21,8 @@ H100 = {"memory_mib": 81079, "capability": 90, "multiprocessors": 132}
 RTX_4090 = {"memory_mib": 24080, "capability": 89, "multiprocessors": 128}
 DUMMY = ("--load-format", "dummy")
 UNCHECKED = (*DUMMY, "--no-self-check")
+SMALL_POOL_TOKENS = 1 << 16
+SMALL_TIERS = ("--kv-cache-tokens", SMALL_POOL_TOKENS, "--host-cache-gb", 1)  # for a model of two layers
 FORBIDDEN_IN_STEPS = ("violations", "pageable_copies", "syncs", "module_loads")
 
 
@@ -40,8 +43,8 @@ class StandIn:
 
     def call(self, function, *arguments):
         """The result of a module's function, called over the stand-in. Arguments and result must be plain data."""
-        module, name = function.__module__, function.__name__
-        done = self.python("-c", f"import json, {module}; print(json.dumps({module}.{name}(*{arguments!r})))")
+        found = f"runpy.run_path({inspect.getfile(function)!r})[{function.__name__!r}]"
+        done = self.python("-c", f"import json, runpy; print(json.dumps({found}(*{arguments!r})))")
         assert done.returncode == 0, done.stderr
         return json.loads(done.stdout)
 
@@ -53,6 +56,8 @@ class StandIn:
         """A server that must pass every guard from its start to its shutdown, which comes when the block ends."""
         with self.server(model, *UNCHECKED, *flags) as server:
             assert (server.stats()["device"], server.stats()["backend"]) == ("Stand-in GPU", "triton")
+            if "gpus" in self.card:  # no collective waits here, so other ranks may be capturing until a first step
+                assert server.fetch("/v1/completions", {"prompt": [1], "max_tokens": 1}).status == 200
             with self.guarded_steps():
                 yield server
             processes = psutil.Process(server.process.pid).children(recursive=True)
@@ -66,7 +71,14 @@ class StandIn:
         before = self.counters.read()
         yield
         gained = self.counters.since(before)
-        assert not (found := {name: gained[name] for name in FORBIDDEN_IN_STEPS if gained[name]}), found
+        found = {name: gained[name] for name in FORBIDDEN_IN_STEPS if gained[name]}
+        assert not found, f"Steps made {found}"
+
+    def wait_for_the_host_tier(self, server):
+        """A tier of a given size is pinned in the background, on each GPU's rank."""
+        stats = server.stats()
+        planned = stats["host_pages"] * stats["page_bytes"] * self.card.get("gpus", 1)
+        until(lambda: self.counters["registered_host_bytes"] == planned)
 
     def refusal(self, model, *flags):
         """The log of a start that must stop by itself, with no traceback and no violation."""

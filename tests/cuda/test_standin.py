@@ -67,7 +67,8 @@ def test_each_fault_of_a_step_trips_its_own_guard(stand_in, run):
             exec(statement)
             print(*(name for name in {FORBIDDEN_IN_STEPS} if counters.since(before)[name]))
     """
-    assert run(gpu := stand_in(), program).stdout.splitlines() == list(STEP_FAULTS.values())
+    gpu = stand_in()
+    assert run(gpu, program).stdout.splitlines() == list(STEP_FAULTS.values())
     with pytest.raises(AssertionError, match="'module_loads': 1"), gpu.guarded_steps():
         run(gpu, "")
 

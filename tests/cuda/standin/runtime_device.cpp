@@ -78,7 +78,8 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char* symbol, void** function
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void*) {
   *attributes = {};
   attributes->maxThreadsPerBlock = card().attribute(CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK);
-  attributes->ptxVersion = attributes->binaryVersion = card().capability;
+  // torch has no code for sm_89, which runs that for sm_86, and CUB refuses a version that was not compiled.
+  attributes->ptxVersion = attributes->binaryVersion = card().capability == 89 ? 86 : card().capability;
   attributes->numRegs = 32;
   return cudaSuccess;
 }
