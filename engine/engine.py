@@ -126,6 +126,7 @@ class Engine:
         return Stats(
             running=len(scheduler.running),
             waiting=len(scheduler.waiting.sequences) + len(self._compiling),
+            compiling=len(self._compiling),
             pages_used=cache.pool.size - cache.available,
             pages_shared=cache.pool.shared,
             pages_cached=cache.available - len(cache.pool.free),

@@ -41,6 +41,7 @@ class Stats:
 
     running: int
     waiting: int
+    compiling: int  # of the waiting, those whose grammar is not ready
     pages_used: int  # held by sequences
     pages_shared: int  # of those, held by more than one
     pages_cached: int  # held only by the prefix index
