@@ -78,9 +78,15 @@ def run_octavo(model, device, sizes):
     scored = Sampling(sizes.output, logprobs=VOCABULARY, prompt_logprobs=WHOLE_VOCABULARY)
     requests = [Request(-size, random_tokens(size, size, VOCABULARY), scored) for size in sizes.prompts]
     replays = count_replays(device)
-    # The self-check is another step's to try: this verdict must not depend on it.
-    settings = {"dtype": "bfloat16", "self_check": False, "kv_cache_tokens": 32768, "max_num_seqs": 64}
-    with contextlib.closing(start(model, twin=device, max_num_batched_tokens=2048, **settings)) as engine:
+    settings = {
+        "dtype": "bfloat16",
+        "kv_cache_tokens": 32768,
+        "max_num_seqs": 64,
+        "max_num_batched_tokens": 2048,
+        "self_check": False,  # this verdict must not depend on that one
+        "speculation": False,  # drafts depend on timings, and so would the steps
+    }
+    with contextlib.closing(start(model, twin=device, **settings)) as engine:
         steps = count_steps(engine.worker, replays)
         answers = answer(engine, requests)
         # Prompt logprobs make a step eager, and any logprobs its sampling.
