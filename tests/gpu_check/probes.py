@@ -105,9 +105,9 @@ def experts(model):
     engine = start(model, DEVICE, kv_cache_tokens=16384, max_num_seqs=64, max_num_batched_tokens=4096, **settings)
     backend, hit = engine.worker.runner.backend, {}
 
-    def route(logits, *rest, inner=backend.route):
-        picks, shares = inner(logits, *rest)
-        hit.setdefault(len(picks), []).append(len(picks.unique()))
+    def route(logits, bias, routing, slots, inner=backend.route):
+        picks, shares = inner(logits, bias, routing, slots)
+        hit.setdefault(len(picks), []).append(len(picks[picks < routing.experts].unique()))  # not the shared ones
         return picks, shares
 
     backend.route = route
@@ -138,7 +138,7 @@ def restore(model, length):
             rates.append((len(pages) * arena.shape[1], seconds))
             # The request is still parked, so its pages must hold what the host's do.
             for page, copy in pages:
-                slab, row = worker.host.pages[copy]
+                slab, row = worker.host.memory.pages[copy]
                 assert torch.equal(arena[page].cpu(), slab[row]), "a restored page differs"
         inner(transfer, seconds)
 
