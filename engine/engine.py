@@ -125,7 +125,7 @@ class Engine:
         scheduler, cache = self.scheduler, self.scheduler.cache
         return Stats(
             running=len(scheduler.running),
-            waiting=len(scheduler.waiting.sequences) + len(self._compiling),
+            waiting=len(scheduler.sequences) - len(scheduler.running) + len(self._compiling),
             compiling=len(self._compiling),
             pages_used=cache.pool.size - cache.available,
             pages_shared=cache.pool.shared,
