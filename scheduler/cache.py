@@ -43,6 +43,28 @@ class PageCache:
             for rule, pages in zip(self.lanes, sequence.pages, strict=True)
         )
 
+    def peak_pages(self, sequence: Sequence) -> int:
+        """The most that it holds, to compute the tokens it knows."""
+        return sum(rule.peak_pages(sequence.known, self.chunk) for rule in self.lanes)
+
+    def page_share(self, sequence: Sequence) -> float:
+        """A running sequence's `peak_pages`, with a prefix that others hold too divided among them. An estimate."""
+        last_inherited = sequence.pages[0][sequence.inherited - 1] if sequence.inherited else ABSENT
+        holders = 1 if last_inherited == ABSENT else self.pool.holders[last_inherited]
+        return self.peak_pages(sequence) * (1 - sequence.inherited / pages_for(sequence.known) * (1 - 1 / holders))
+
+    def is_computed_next(self, sequence: Sequence, leader: Sequence) -> bool:
+        """Whether the next page that the leader computes is one that the waiting sequence could then reuse."""
+        end = (leader.computed // PAGE_TOKENS + 1) * PAGE_TOKENS
+        if (
+            not self.caching
+            or leader.owner != sequence.owner
+            or not (sequence.expected_hit or 0) < end <= sequence.reusable
+        ):
+            return False
+        # The last page first: most pairs differ there, and the whole prefix may be long.
+        return all(sequence.tokens[start:end] == leader.tokens[start:end] for start in (end - PAGE_TOKENS, 0))
+
     def lookup(self, sequence: Sequence, whole_pages: bool = False) -> Hit:
         query = sequence.owner, sequence.tokens, sequence.reusable, whole_pages or self.whole_pages
         hit = self.index.match(*query)
@@ -59,7 +81,7 @@ class PageCache:
         hit = self.lookup(sequence)
         if self._pays_to_wait(sequence, hit, queue):
             return Room.SOON
-        need = reserved + sum(rule.peak_pages(len(sequence.tokens), self.chunk) for rule in self.lanes)
+        need = reserved + self.peak_pages(sequence)
         if hit.tokens % PAGE_TOKENS and not self._fits(hit, need + len(self.lanes)):
             # A page that is copied in part is held beside its copy for a moment. Go without.
             hit = self.lookup(sequence, whole_pages=True)
@@ -83,16 +105,19 @@ class PageCache:
         self._attach(sequence, slot, hit)
         return Room.NOW
 
-    def extend(self, sequence: Sequence, end: int) -> Room:
-        """Makes room for a row that computes up to `end`, and publishes the pages that it fills."""
-        self._slide_windows(sequence)
-        missing = range(sequence.capacity // PAGE_TOKENS, pages_for(end))
-        wanted = [
+    def new_pages(self, sequence: Sequence, end: int) -> list[tuple[int, int]]:
+        """The (lane, index) of each page that a row up to `end` has to take."""
+        return [
             (lane, index)
-            for index in missing
+            for index in range(sequence.capacity // PAGE_TOKENS, pages_for(end))
             for lane, kept in enumerate(sequence.kept_from)
             if index not in range(pages_for(self.lanes[lane].sink), kept)
         ]
+
+    def extend(self, sequence: Sequence, end: int) -> Room:
+        """Makes room for a row that computes up to `end`, and publishes the pages that it fills."""
+        self._slide_windows(sequence)
+        missing, wanted = range(sequence.capacity // PAGE_TOKENS, pages_for(end)), self.new_pages(sequence, end)
         if len(wanted) > self.available:
             return Room.NONE
         if not self.offload.is_clear(len(wanted)):

@@ -1,13 +1,12 @@
-"""Continuous batching. There is no prefill or decode phase: a step spends a token budget on the difference
-between the tokens that each sequence knows and those it has computed, running sequences first."""
+"""Continuous batching. There is no prefill or decode phase: a step spends a token budget on the difference between
+the tokens that each sequence knows and those it has computed. Sequences that lack only their last token come first."""
 
 from array import array
-from bisect import insort
 from collections import deque
 from collections.abc import Collection
 from collections.abc import Sequence as Many
 from dataclasses import dataclass
-from itertools import count, islice
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -18,11 +17,14 @@ from ..configs.sampling import FinishReason
 from .cache import PageCache, Room
 from .drafts import Drafter
 from .groups import Group, find_groups
-from .queue import WaitingQueue
+from .pacing import Pacer, PromptBudget
+from .queue import order
+from .roster import Roster
 from .sequence import Sequence
 from .step import LAST_SAMPLED, Progress, Score, Step
+from .tenants import Tenant
 
-EDITS_A_STEP = 1 << 13  # a cached prompt takes none of the token budget, but its pages take the host's time
+MOST_REFUSALS = 4  # in a tenant's turn, as each costs a search of the cache
 
 # (sequence, its tokens in this step, its length after them, how many of them are sampled from)
 Row = tuple[Sequence, Many[int], int, int]
@@ -53,29 +55,25 @@ class Scheduler:
         self.cache = PageCache(limits.lanes, limits.pages, limits.max_tokens, limits.prefix_caching, limits.seals_pages)
         self.drafter = Drafter(limits.max_draft_rows)
         self.sequences: dict[int, Sequence] = {}
-        self.waiting = WaitingQueue(lambda sequence: self.cache.lookup(sequence).tokens)
-        self.running: list[Sequence] = []  # by priority, then age; the last is preempted first
+        self.roster = Roster(self.cache, limits.max_rows, limits.max_tokens)
+        self.running = self.roster.running
+        self.pacer = Pacer(limits.max_tokens)
         self.launched: deque[Launched] = deque()  # scheduled, and not yet committed
-        self.preemptions = self.computed_tokens = 0
-        self.queried_tokens = self.device_hit_tokens = self.host_hit_tokens = 0
-        self._free_slots = list(reversed(range(limits.max_rows)))
-        self._arrivals = count()
+        self.computed_tokens = self.queried_tokens = self.device_hit_tokens = self.host_hit_tokens = 0
         self._step = 0
-        self._refused: tuple[Sequence, int] | None = None  # and the pages that it found too few
-        self._admissions: list[tuple[int, int]] = []
         self._grouped: tuple[Many[Sequence], list[Group]] = (), []
 
     def add(self, sequence: Sequence) -> None:
-        sequence.arrival = next(self._arrivals)
         self.sequences[sequence.id] = sequence
-        self.waiting.add(sequence)
+        self.roster.add(sequence)
 
     def abort(self, request: int) -> None:
         if sequence := self.sequences.pop(request, None):
-            if sequence.slot < 0:
-                self.waiting.sequences.remove(sequence)
-            else:
-                self._evict(sequence)
+            self.roster.remove(sequence)
+
+    @property
+    def preemptions(self) -> int:
+        return self.roster.preemptions
 
     @property
     def needs_results(self) -> bool:
@@ -85,13 +83,14 @@ class Scheduler:
     def schedule(self) -> Step:
         self._step += 1
         self.cache.index.unwritten.clear()
+        self.roster.make_room()
         rows: list[Row] = []
-        preemptions = self.preemptions
-        budget, behind = self._continue_running(rows)
-        # Nothing is admitted past a prompt that is under way, so requests with one prefix compute it once.
-        if preemptions == self.preemptions and all(sequence.loading for sequence in behind):
-            self._admit_waiting(rows, budget, behind)
-        return self._build(rows, sum(map(self.cache.owed, behind)))
+        decode_tokens = self._add_decode_rows(rows)
+        if self.roster.behind or len(self.running) < len(self.sequences):
+            budget = self.pacer.budget(decode_tokens, is_shared=len(self.roster.tenants) > 1)
+            for tenant in self.roster.tenants.in_turn():
+                self._add_prompt_rows(rows, tenant, budget)
+        return self._build(rows)
 
     def commit(self, sampled: list[int], broken: Collection[int] = (), seconds: float = 0.0) -> Progress:
         """Takes the oldest launched step's tokens, one for each sample. A negative token fails its row, as
@@ -136,73 +135,89 @@ class Scheduler:
 
     def finish_transfer(self, transfer: int, seconds: float | None) -> None:
         self.cache.offload.finish(transfer, seconds)
-        self._refused = None
+        self.roster.forget_refusals()
         if sequence := self.cache.parked.pop(transfer, None):
             sequence.loading = False
             if seconds is None:
-                self._requeue(sequence)
+                self.roster.requeue(sequence)
                 sequence.cached = sequence.cached if sequence.started else None
 
-    def _continue_running(self, rows: list[Row]) -> tuple[int, list[Sequence]]:
-        """Returns the budget that is left, and the sequences that still have known tokens to compute."""
-        running, behind = self.running, []
-        drafts = [] if self.launched else self.drafter.counts(running)
-        spare = self.limits.max_tokens - len(running)  # after one token for each
-        for index, sequence in enumerate(running):  # preemption shortens the list from its end
+    def _add_decode_rows(self, rows: list[Row]) -> int:
+        """Returns their tokens, and lists every other sequence that has work to do as behind."""
+        self.roster.behind = behind = []
+        drafts = [] if self.launched else self.drafter.counts(self.running)
+        spare, drafted = self.limits.max_tokens - len(self.running), 0  # after one token for each
+        for index, sequence in enumerate(self.running):
             start, known = sequence.computed, sequence.known
             if start == known or (known == sequence.limit and start >= sequence.prompt_length):
                 continue  # its last token is on its way
-            if start + 1 == known and sequence.prompt_length <= start < sequence.capacity and not drafts:
+            if start + 1 < known or start < sequence.prompt_length or sequence.loading:
+                behind.append(sequence)
+            elif start < sequence.capacity and not drafts:
                 # The common row: one more token in a page that it has.
                 token = sequence.tokens[start] if start < len(sequence.tokens) else LAST_SAMPLED
                 rows.append((sequence, (token,), known, 1))
                 sequence.computed, sequence.known = known, known + 1
-                continue
-            if sequence.loading:
-                behind.append(sequence)
-                continue
-            end = min(known, start + 1 + spare)
-            guesses = min(drafts[index], spare) if drafts and start + 1 == known else 0
-            if self.limits.seals_pages:  # a draft that may be rejected must not be the one to fill a page
-                guesses = min(guesses, (PAGE_TOKENS - 2 - start) % PAGE_TOKENS)
-            while (room := self._add_row(rows, sequence, end, guesses)) is Room.NONE:
-                if guesses:
-                    guesses = 0
-                else:
-                    self.preemptions += 1
-                    self._requeue(running[-1])
-                    if sequence.slot < 0:
-                        break
-            if room is Room.NOW:
-                spare -= end + guesses - start - 1
-            if sequence.slot >= 0 and (room is Room.SOON or end < known):
-                behind.append(sequence)
-        return spare, behind
-
-    def _admit_waiting(self, rows: list[Row], budget: int, behind: list[Sequence]) -> None:
-        cache = self.cache
-        while self.waiting.sequences and self._free_slots and budget and len(cache.edits) < EDITS_A_STEP:
-            sequence = self.waiting.first(self._step)
-            if self._refused and self._refused[0] is sequence and self._refused[1] >= cache.available:
-                return
-            # A page for each running sequence, or the newcomer would soon be preempted again.
-            reserved = sum(map(cache.owed, behind)) + len(self.running) * len(cache.lanes)
-            queue = islice(self.waiting.sequences, len(self._free_slots))
-            if (room := cache.admit(sequence, self._free_slots[-1], reserved, queue)) is not Room.NOW:
-                self._refused = (sequence, cache.available) if room is Room.NONE else None
-                return
-            del self.waiting.sequences[0], self._free_slots[-1]
-            insort(self.running, sequence, key=lambda other: (other.priority, other.arrival))
-            sequence.admitted_at = self._step
-            self._admissions.append((sequence.slot, sequence.id))
-            start, end = sequence.computed, min(sequence.known, sequence.computed + budget)
-            if sequence.loading:
-                behind.append(sequence)
-            elif self._add_row(rows, sequence, end, 0) is Room.NOW and end == len(sequence.tokens):
-                budget -= end - start
             else:
-                behind.append(sequence)
-                return
+                guesses = min(drafts[index], spare - drafted) if drafts else 0
+                if self.limits.seals_pages:  # a draft that may be rejected must not be the one to fill a page
+                    guesses = min(guesses, (PAGE_TOKENS - 2 - start) % PAGE_TOKENS)
+                if guesses and self._add_row(rows, sequence, known, guesses) is Room.NOW:
+                    drafted += guesses
+                elif (room := self._add_row(rows, sequence, known, 0)) is Room.NONE:
+                    self.roster.note_stuck(sequence, known)
+                elif room is Room.SOON:
+                    behind.append(sequence)
+        return len(rows) + drafted
+
+    def _add_prompt_rows(self, rows: list[Row], tenant: Tenant, budget: PromptBudget) -> None:
+        """A tenant's turn: it takes what it can of the budget, for prompts under way and new ones alike."""
+        if budget.spent >= budget.most:
+            return
+        roster, spent_before, spent_on_oldest, refusals = self.roster, budget.spent, 0, 0
+        prompts, oldest = self._prompts_in_order(tenant)
+        for place, sequence in enumerate(prompts):
+            if budget.spent >= budget.most:
+                break
+            if sequence.slot < 0:
+                if refusals >= MOST_REFUSALS or not (roster.free_slots_for(tenant) and roster.may_start(sequence)):
+                    continue
+                following = (other for other in islice(prompts, place + 1, None) if other.slot < 0)
+                if roster.admit(sequence, following, self._step) is not Room.NOW:
+                    refusals += 1
+                    continue
+            if sequence.loading:
+                continue
+            if not (tokens := budget.offer(sequence.tokens_to_compute)):
+                refusals = MOST_REFUSALS  # more admissions would only hold slots
+                continue
+            end, is_last_chunk = sequence.computed + tokens, tokens == sequence.tokens_to_compute
+            if (room := self._add_row(rows, sequence, end, 0)) is Room.NONE:
+                roster.note_stuck(sequence, end)
+            elif room is Room.NOW:
+                budget.spent += tokens
+                spent_on_oldest += tokens * (sequence is oldest)
+                if is_last_chunk:
+                    budget.has_ended_a_prompt = True
+                    roster.behind.remove(sequence)
+        if spent := budget.spent - spent_before:
+            roster.tenants.charge(tenant, spent)
+            tenant.oldest_is_due = 2 * spent_on_oldest < spent
+
+    def _prompts_in_order(self, tenant: Tenant) -> tuple[list[Sequence], Sequence | None]:
+        """The tenant's prompts that may get tokens, and the oldest of them.
+
+        Within a priority the shortest goes first, but for every other turn, so that the oldest cannot starve.
+        """
+        prompts = [sequence for sequence in self.roster.behind if self.roster.tenants.of(sequence) is tenant]
+        if self.roster.free_slots_for(tenant):
+            has_rivals = len(prompts) + len(tenant.waiting.sequences) > 1
+            prompts += tenant.waiting.ranked_front(self._step) if has_rivals else tenant.waiting.sequences
+        prompts.sort(key=order)
+        oldest = prompts[0] if prompts else None
+        due = oldest if tenant.oldest_is_due else None
+        prompts.sort(key=lambda each: (each.priority, 0 if each is due or each.is_overdue else each.tokens_to_compute))
+        return prompts, oldest
 
     def _add_row(self, rows: list[Row], sequence: Sequence, end: int, guesses: int) -> Room:
         if (room := self.cache.extend(sequence, end + guesses)) is Room.NOW:
@@ -215,7 +230,7 @@ class Scheduler:
             sequence.known += samples
         return room
 
-    def _build(self, rows: list[Row], promised: int) -> Step:
+    def _build(self, rows: list[Row]) -> Step:
         rows.sort(key=lambda row: len(row[1]))
         sequences, inputs, lengths, samples = zip(*rows, strict=True) if rows else ((), (), (), ())
         counts = np.fromiter(map(len, inputs), np.int32, len(rows))
@@ -231,13 +246,13 @@ class Scheduler:
             lengths=np.array(lengths, np.int32),
             samples=np.array(samples, np.int32),
             tokens=np.frombuffer(tokens, np.int32),
-            admissions=self._admissions,
+            admissions=self.roster.admissions,
             page_edits=self.cache.edits,
             copies=self.cache.copies,
             scores=scores,
-            transfers=self.cache.offload.plan(promised),
+            transfers=self.cache.offload.plan(self.roster.owed_pages),
         )
-        self._admissions, self.cache.edits, self.cache.copies = [], [], []
+        self.roster.admissions, self.cache.edits, self.cache.copies = [], [], []
         step.groups = self._groups(sequences[: counts.searchsorted(SHORT_ROW, "right")], step)
         self.computed_tokens += len(tokens)
         if rows:
@@ -273,8 +288,10 @@ class Scheduler:
         return sampled[: stood + 1]
 
     def _learn_costs(self, rows: list[Row], drafts: int, seconds: float) -> None:
+        self.roster.tenants.pass_time(seconds)
         if len(rows[-1][1]) > SHORT_ROW:
             tokens = sum(len(row[1]) for row in rows)
+            self.pacer.time_step(tokens, seconds)
             self.cache.offload.token_seconds = min(self.cache.offload.token_seconds, seconds / tokens)
         else:
             self.drafter.time_step(len(rows), drafts, seconds)
@@ -289,15 +306,4 @@ class Scheduler:
     def _finish(self, sequence: Sequence, reason: FinishReason, progress: Progress) -> None:
         progress.finished[sequence.id] = reason
         del self.sequences[sequence.id]
-        self._evict(sequence, failed=reason == "error")
-
-    def _requeue(self, sequence: Sequence) -> None:
-        self._evict(sequence)
-        self.waiting.add(sequence)
-
-    def _evict(self, sequence: Sequence, failed: bool = False) -> None:
-        self.cache.release(sequence, failed)
-        self.running.remove(sequence)
-        self._free_slots.append(sequence.slot)
-        self._refused = None
-        sequence.leave_device()
+        self.roster.remove(sequence, failed=reason == "error")

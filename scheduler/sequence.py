@@ -1,24 +1,27 @@
 """One request's tokens, and how far the device has come with them."""
 
 from array import array
-from collections.abc import Iterable
+from collections.abc import Collection
+from functools import cached_property
 
 from ..configs.retention import UNBOUNDED
 from ..configs.sampling import Sampling
 from .prefix import Node
 
+MOST_OVERTAKEN = 64
+
 
 class Sequence:
     def __init__(
-        self, id: int, prompt: Iterable[int], sampling: Sampling, owner: tuple[str, str] = ("", ""), priority: int = 0
+        self, id: int, prompt: Collection[int], sampling: Sampling, owner: tuple[str, str] = ("", ""), priority: int = 0
     ) -> None:
         self.id, self.sampling, self.priority = id, sampling, priority
         self.owner = owner  # (tenant, salt)
-        self.tokens = array("i", prompt)  # the prompt, then the output that the host has seen
-        self.prompt_length = len(self.tokens)
+        self._prompt, self.prompt_length = prompt, len(prompt)
         self.limit = self.prompt_length + sampling.max_tokens
-        self.stop_ids = frozenset(sampling.stop_ids)
         self.arrival = self.place = 0  # `place` is `arrival`, less a head start for a cached prefix
+        self.expected_hit: int | None = None  # tokens that were cached when the queue last looked
+        self.overtaken: int | None = None  # by admissions, since the pool first had too few pages for it
         self.cached: int | None = None  # prompt tokens found at the first admission
         self.restored = 0  # of those, in the host tier
         self.started = False
@@ -26,12 +29,38 @@ class Sequence:
         self.scored = UNBOUNDED if sampling.prompt_logprobs is None else 0
         # The last `echo_length` tokens also end just before `echo_source`; drafts continue from there.
         self.echo_source = self.echo_length = 0
-        self.leave_device()
+        self._start_over(self.prompt_length)
+
+    @cached_property
+    def tokens(self) -> array:
+        """The prompt, then the output that the host has seen. Made late, as a request's choices share one prompt."""
+        tokens, self._prompt = array("i", self._prompt), ()
+        return tokens
+
+    @cached_property
+    def stop_ids(self) -> frozenset[int]:
+        return frozenset(self.sampling.stop_ids)
+
+    @property
+    def tokens_to_compute(self) -> int:
+        """Before it can sample. While it waits, an estimate."""
+        return self.known - (self.computed if self.slot >= 0 else self.expected_hit or 0)
+
+    @property
+    def is_overdue(self) -> bool:
+        """Whether it waits for pages, and may no longer be overtaken."""
+        return self.overtaken is not None and self.overtaken >= MOST_OVERTAKEN
+
+    def make_overdue(self) -> None:
+        self.overtaken = MOST_OVERTAKEN
 
     def leave_device(self) -> None:
+        self._start_over(len(self.tokens))
+
+    def _start_over(self, known: int) -> None:
         self.slot = -1
         self.admitted_at = UNBOUNDED << 30  # rows of earlier steps are stale
-        self.known = len(self.tokens)  # and one more while a sampled token is on its way to the host
+        self.known = known  # all of `tokens`, and one more while a sampled token is on its way to the host
         self.computed = 0  # once every launched step has run
         self.scoring_from = self.scored
         self.pages: list[list[int]] = []  # by lane, then by page number
@@ -45,4 +74,4 @@ class Sequence:
     @property
     def reusable(self) -> int:
         """How many tokens may come from the cache. The last is always computed, for its logits."""
-        return min(len(self.tokens) - 1, self.scored if self.scored < self.prompt_length - 1 else UNBOUNDED)
+        return min(self.known - 1, self.scored if self.scored < self.prompt_length - 1 else UNBOUNDED)

@@ -22,7 +22,7 @@ LANES = [
 ]
 
 
-def storm(seed, **faults):
+def storm(seed, copies_wait=True):
     dice = random.Random(seed)
     lanes, max_tokens = dice.choice(LANES), dice.choice([8, 33, 100, 512])
     least = sum(lane.peak_pages(LONGEST, max_tokens) for lane in lanes)
@@ -37,7 +37,11 @@ def storm(seed, **faults):
         seals_pages=not lanes[-1].recent,
     )
     host_pages = dice.choice([0, 2, least, 200]) if limits.prefix_caching else 0
-    simulation = Simulation(limits, host_pages, dice.choice([1, 2]), seed, dice.choice([0, 0, 0.3, 1]), **faults)
+    simulation = Simulation(limits, host_pages, dice.choice([1, 2]), seed, dice.choice([0, 0, 0.3, 1]))
+    if not copies_wait:  # only a copy that succeeds beside an overlapped step can show the fault
+        simulation = Simulation(limits, 200 * limits.prefix_caching, 2, seed, copies_wait=False)
+    token_seconds = dice.choice([0, 1e-3, 1e-1])
+    simulation.step_seconds = lambda step: token_seconds * len(step.tokens)
     scheduler, histories, samplings, aborted = simulation.scheduler, [], {}, set()
     documents = [dice.choices(range(5), k=260) for _ in range(3)]
 
@@ -50,7 +54,7 @@ def storm(seed, **faults):
             stop_ids=dice.choice([(), (6,)]),
             prompt_logprobs=dice.choice([None, None, None, 0]),
         )
-        owner = dice.choice([("a", "")] * 4 + [("a", "salt"), ("b", "")])
+        owner = dice.choice([("a", "")] * 4 + [("a", "salt"), ("b", ""), ("b", ""), ("c", "")])
         simulation.add(Sequence(request, prompt, samplings[request], owner, dice.choice([0, 0, 0, -1])))
         histories.append(request)
         for _ in range(dice.choice([0, 0, 1, 3, 20])):

@@ -34,6 +34,7 @@ def start(model, device="cpu", twin=None, **settings):
     engine = Engine(EngineSettings(model=str(model), device=device, **defaults | settings), twin)
     engine.worker.host.memory.wait()
     engine.scheduler.cache.offload.pays = lambda pages, tokens: True  # tests do not depend on timings
+    engine.scheduler.pacer.token_seconds, engine.scheduler.pacer.time_step = 1e-9, lambda *timing: None
     return engine
 
 

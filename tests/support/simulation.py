@@ -37,6 +37,8 @@ class Simulation:
     def __init__(self, limits, host_pages, depth, seed, failure_rate=0.0, copies_wait=True):
         self.scheduler, self.limits, self.depth = Scheduler(limits), limits, depth
         self.scheduler.cache.offload.host.grow(host_pages)
+        self.scheduler.pacer.token_seconds = 1e-9
+        self.step_seconds = lambda step: 0.0  # 0 is not timed
         self.random, self.failure_rate, self.copies_wait = random.Random(seed), failure_rate, copies_wait
         self.copy_chance = 0.7  # that a transfer moves one more page in a step
         self.device, self.host = {}, {}  # page -> {offset: (lane, digest)}
@@ -99,8 +101,8 @@ class Simulation:
     def commit(self):
         while not self.results:
             self.run_until(self.run_count + 1)
-        sampled, scores = self.results.popleft()
-        progress = self.scheduler.commit(sampled)
+        sampled, scores, seconds = self.results.popleft()
+        progress = self.scheduler.commit(sampled, (), seconds)
         self.cached |= progress.started
         for request in progress.scored:
             self.scored[request] += scores[request]
@@ -141,7 +143,7 @@ class Simulation:
             for score in step.scores
         }
         if rows:
-            self.results.append((sampled, scores))
+            self.results.append((sampled, scores, self.step_seconds(step)))
 
     def write(self, slot, start, states, samples):
         if self.limits.seals_pages:
