@@ -116,7 +116,11 @@ class Worker:
     def _load(self, blueprint: Blueprint, name: str, dtype: torch.dtype) -> Decoder:
         device, model, checkpoint = self.device.torch_device, blueprint.model, blueprint.checkpoint
         backend = load_backend(name, device, dtype, self.layout)
-        source = DummySource(model) if self.settings.load_format == "dummy" else CheckpointSource(checkpoint, model)
+        source = (
+            DummySource(model)
+            if self.settings.load_format == "dummy"
+            else CheckpointSource(checkpoint, model, self.shard)
+        )
         console = Console(stderr=True)
         with Progress(console=console, transient=True, disable=self.shard.rank > 0 or not console.is_terminal) as bar:
             task = bar.add_task("Loading weights", total=len(source.specs))
