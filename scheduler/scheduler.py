@@ -175,7 +175,7 @@ class Scheduler:
         if budget.spent >= budget.most:
             return
         roster, spent_before, spent_on_oldest, refusals = self.roster, budget.spent, 0, 0
-        prompts, oldest = self._prompts_in_order(tenant)
+        prompts, oldest = self._prompts_in_order(tenant, budget.most - budget.spent)
         for place, sequence in enumerate(prompts):
             if budget.spent >= budget.most:
                 break
@@ -204,10 +204,11 @@ class Scheduler:
             roster.tenants.charge(tenant, spent)
             tenant.oldest_is_due = 2 * spent_on_oldest < spent
 
-    def _prompts_in_order(self, tenant: Tenant) -> tuple[list[Sequence], Sequence | None]:
+    def _prompts_in_order(self, tenant: Tenant, tokens: int) -> tuple[list[Sequence], Sequence | None]:
         """The tenant's prompts that may get tokens, and the oldest of them.
 
-        Within a priority the shortest goes first, but for every other turn, so that the oldest cannot starve.
+        If they need more than `tokens`, the shortest of a priority goes first. So that the oldest cannot starve, it
+        goes first after each turn in which it got less than half.
         """
         prompts = [sequence for sequence in self.roster.behind if self.roster.tenants.of(sequence) is tenant]
         if self.roster.free_slots_for(tenant):
@@ -215,8 +216,11 @@ class Scheduler:
             prompts += tenant.waiting.ranked_front(self._step) if has_rivals else tenant.waiting.sequences
         prompts.sort(key=order)
         oldest = prompts[0] if prompts else None
-        due = oldest if tenant.oldest_is_due else None
-        prompts.sort(key=lambda each: (each.priority, 0 if each is due or each.is_overdue else each.tokens_to_compute))
+        if sum(sequence.tokens_to_compute for sequence in prompts) > tokens:
+            due = {
+                sequence for sequence in prompts if sequence.is_overdue or (sequence is oldest and tenant.oldest_is_due)
+            }
+            prompts.sort(key=lambda sequence: (sequence.priority, 0 if sequence in due else sequence.tokens_to_compute))
         return prompts, oldest
 
     def _add_row(self, rows: list[Row], sequence: Sequence, end: int, guesses: int) -> Room:

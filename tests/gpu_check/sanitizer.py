@@ -6,12 +6,13 @@ import shutil
 
 from session import StepError
 
-TILES, ATTENTION = "gpu/test_tiles.py", "backends/test_attention.py"
+TILES, MATMUL, ATTENTION = "gpu/test_tiles.py", "gpu/test_matmul.py", "backends/test_attention.py"
 LAYERS, SAMPLING = "backends/test_layers.py", "backends/test_sampling.py"
 TESTS = {
     # The real tiles, and the sizes that fill none.
     "memcheck": [
         TILES,
+        MATMUL,
         LAYERS,
         f"{ATTENTION}::test_odd_sizes_in_narrow_types",
         f"{ATTENTION}::test_dense_blocks_merge_into_causal_attention",
@@ -26,6 +27,7 @@ TESTS = {
         f"{LAYERS}::test_norm",
         f"{LAYERS}::test_routing",
         f"{LAYERS}::test_experts",
+        f"{MATMUL}::test_sliced_experts_serve_the_tokens_and_nothing_is_read_for_padding",
         f"{SAMPLING}::test_a_broken_row_gets_no_token_and_harms_no_other",
     ],
 }
