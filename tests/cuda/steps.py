@@ -5,7 +5,9 @@ import itertools
 import os
 import random
 
+import torch
 from cuda.standin.counters import Counters
+from octavo.configs.errors import OctavoError
 from octavo.configs.sampling import Sampling
 from octavo.configs.settings import EngineSettings
 from octavo.engine.engine import Engine
@@ -67,3 +69,16 @@ def count_steps(model):
     steps.finish()
     steps.engine.close()
     return counts | {"violations": steps.counters["violations"]}
+
+
+def error_of_a_step_with_no_memory(model):
+    """The message for the user, or None if the step ran."""
+    steps = Steps(model)
+    torch.cuda.empty_cache()
+    steps.counters.take_device_memory(torch.cuda.mem_get_info()[0])
+    steps.submit(steps.tokens(8000))
+    try:
+        steps.finish()
+    except OctavoError as error:
+        return str(error)
+    return None
