@@ -1,91 +1,68 @@
-"""The host's work in one decode step of 256 rows, at Llama-3.1-8B's attention shapes. Needs no GPU.
+"""The host's work on the real CUDA stack, over the stand-in for the driver (docs/stand-in.md): `make bench-host`.
 
-Everything that the engine process does is timed: scheduling, the Triton backend's plan, staging, sampling
-parameters, digesting and pickling the result. The device is a stand-in whose graphs return at once, so the
-cost of CUDA's own calls (two uploads, two graph launches, a download and two events) is not in the figure.
+A step's time is all that the engine's process does: scheduling, planning, staging, torch's and Triton's calls,
+digesting and pickling the result. The stand-in's calls return at once, so a real driver's share is not in it.
 """
 
-import json
-import os
+import gc
 import pickle
-import random
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
-from pathlib import Path
 
-import torch
-from octavo.configs.sampling import Sampling
-from octavo.configs.settings import EngineSettings
-from octavo.engine import runner
-from octavo.engine.device import Device
-from octavo.engine.engine import Engine
-from octavo.engine.messages import Request
-from octavo.models.decoder import Decoder
+import psutil
+from cuda.harness import CONFIGS, DEEPSEEK, LLAMA, UNCHECKED, StandIn
+from cuda.steps import Steps
+from cuda.traffic import complete
 
-ROWS, STEPS, VOCABULARY = 256, 600, 1200  # a prompt then has about 550 distinct tokens
-CONFIG = {
-    "model_type": "llama",
-    "vocab_size": VOCABULARY,
-    "hidden_size": 64,
-    "intermediate_size": 64,
-    "num_hidden_layers": 1,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "head_dim": 128,
-    "max_position_embeddings": 131072,
+STEPS, STARTS = 600, 3
+
+# The arguments of `Steps.decoding`, and the tokens of the fresh prompt that joins each step.
+CASES = {
+    "256 rows, separate prompts": ({"rows": 256}, 0),
+    "256 rows, one shared 8K prefix": ({"rows": 256, "shared_tokens": 8192}, 0),
+    "256 rows, penalized": ({"rows": 256, "penalty": 1.1}, 0),
+    "250 rows and a 40-token prompt": ({"rows": 250}, 40),
 }
 
 
-class InstantDevice(Device):
-    has_graphs = True
-    depth = 2
+def time_steps(model: str) -> dict[str, str]:
+    """Runs over the stand-in. Returns the figures of each case."""
+    steps, figures = Steps(model), {}
+    gc.freeze()  # as the engine's own process does
+    for label, (decoding, prompt_tokens) in CASES.items():
+        with steps.decoding(**decoding):
+            before, times = steps.counters.read(), []
+            for prompt in [steps.tokens(prompt_tokens) for _ in range(STEPS)]:
+                start = time.perf_counter()
+                if prompt:
+                    steps.submit(prompt)
+                pickle.dumps(steps.engine.step())
+                times.append(1000 * (time.perf_counter() - start))
+            launches = steps.counters.since(before)["launches"] / STEPS
+        mean, p99 = statistics.mean(times), statistics.quantiles(times, n=100)[98]
+        figures[label] = f"mean {mean:.2f} ms, p99 {p99:.2f} ms, {launches:.1f} launches outside graphs"
+    return figures
 
-    def capture(self, work: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
-        result = work()
-        return lambda: result
 
-
-def milliseconds(folder: str, shared: int, penalty: float) -> list[float]:
-    settings = EngineSettings(
-        model=folder,
-        load_format="dummy",
-        backend="triton",
-        dtype="bfloat16",
-        max_num_seqs=ROWS,
-        max_num_batched_tokens=8192,
-        kv_cache_tokens=500_000,
-    )
-    engine, dice = Engine(settings, InstantDevice()), random.Random(0)
-    prefix = dice.choices(range(VOCABULARY), k=shared)
-    for request in range(ROWS):
-        prompt = prefix + dice.choices(range(VOCABULARY), k=dice.randrange(50, 1500))
-        sampling = Sampling(2 * STEPS, temperature=0.7, top_p=0.9, repetition_penalty=penalty, stop_ids=[63])
-        engine.submit(Request(request, prompt, sampling))
-    while len(engine.step().tokens) < ROWS:
-        pass
-    times = []
-    for _ in range(STEPS):
-        start = time.perf_counter()
-        pickle.dumps(engine.step())
-        times.append(1000 * (time.perf_counter() - start))
-    return times
+def start_cpu_seconds(gpu: StandIn, model: str) -> float:
+    """Of all the server's processes, from its launch to its first token."""
+    with gpu.server(model, *UNCHECKED) as server:
+        complete(server, "Hello")
+        front = psutil.Process(server.process.pid)
+        spent = [process.cpu_times() for process in (front, *front.children(recursive=True))]
+    return sum(each.user + each.system + each.children_user + each.children_system for each in spent)
 
 
 def main() -> None:
-    os.environ["TRITON_INTERPRET"] = "1"
-    from octavo.kernels.gpu.backend import TritonBackend
-
-    Decoder.__call__ = lambda self, tokens, batch, caches, expanded, keep: torch.zeros(len(keep), 1)
-    Decoder.logits = lambda self, hidden: hidden
-    runner.constrain = lambda logits, extras: None
-    TritonBackend.sample = lambda self, logits, draws: torch.ones(len(logits), dtype=torch.int32)
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(CONFIG))
-        for label, *case in (("separate prompts", 0, 1), ("one shared 8K prefix", 8192, 1), ("penalized", 0, 1.1)):
-            times = milliseconds(folder, *case)
-            print(f"{label}: mean {statistics.mean(times):.2f} ms, p99 {statistics.quantiles(times, n=100)[98]:.2f} ms")
+    for name in (LLAMA, DEEPSEEK):
+        with tempfile.TemporaryDirectory() as folder:
+            gpu, model = StandIn(folder), str(CONFIGS / name)
+            gpu.variables["GOMP_SPINCOUNT"] = "2000"  # as the front sets it for that process
+            for label, figures in gpu.call(time_steps, model).items():  # also fills Triton's cache
+                print(f"{name}, {label}: {figures}", flush=True)
+            seconds = statistics.median(start_cpu_seconds(gpu, model) for _ in range(STARTS))
+            print(f"{name}, warm start with --no-self-check: {seconds:.1f} s of CPU time, the median of {STARTS}")
 
 
 if __name__ == "__main__":
