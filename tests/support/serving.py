@@ -82,7 +82,7 @@ class Server:
             assert found, self.log
             self.port = int(found[1])
             self.url = f"http://127.0.0.1:{self.port}"
-            self.engine = psutil.Process(self.process.pid).children()[0]
+            self.engine = next(iter(psutil.Process(self.process.pid).children()), None)  # Docker's client has none
 
     @property
     def log(self):
