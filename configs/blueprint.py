@@ -4,11 +4,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from .architecture import Architecture
-from .checkpoint import Checkpoint
+from .checkpoint import MODELOPT_CONFIG, Checkpoint
 from .errors import OctavoError
 from .families import read_architecture
 from .layer_budgets import apply_layer_budgets
 from .layout import CacheLayout, plan_layout
+from .quantization import check_modelopt
 from .settings import EngineSettings
 from .tensors import WHOLE, Shard, check_rank_count
 
@@ -22,7 +23,9 @@ class Blueprint:
     @classmethod
     def find(cls, settings: EngineSettings) -> "Blueprint":
         checkpoint = Checkpoint.find(settings.model, settings.revision)
+        checkpoint.refuse_adapter()
         found = cls(settings, checkpoint, read_architecture(checkpoint.read_json("config.json")))
+        check_modelopt(checkpoint.read_json(MODELOPT_CONFIG), found.model.weight_format)
         check_rank_count(found.model, settings.tensor_parallel_size)
         found.check_length("--max-model-len", found.max_length)
         return found

@@ -10,6 +10,8 @@ from .errors import OctavoError
 
 INDEX = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
+ADAPTER_CONFIG = "adapter_config.json"
+MODELOPT_CONFIG = "hf_quant_config.json"
 SMALL_FILES = (
     "config.json",
     "generation_config.json",
@@ -18,6 +20,8 @@ SMALL_FILES = (
     "special_tokens_map.json",
     "chat_template.jinja",
     INDEX,
+    ADAPTER_CONFIG,
+    MODELOPT_CONFIG,
 )
 
 
@@ -37,9 +41,19 @@ class Checkpoint:
             if folder.exists() or name.startswith((".", "/", "~")):
                 raise OctavoError(f"{name} is not a folder. Name a checkpoint's folder or a model on the hub.")
             folder = _download(name, revision, list(SMALL_FILES))
+        checkpoint = cls(name, folder)
         if not (folder / "config.json").is_file():
+            checkpoint.refuse_adapter()
             raise OctavoError(f"{name} has no config.json, so it is not a checkpoint that Octavo can load.")
-        return cls(name, folder)
+        return checkpoint
+
+    def refuse_adapter(self) -> None:
+        """transformers applies an adapter that lies beside the weights, so the weights alone are another model."""
+        if (self.folder / ADAPTER_CONFIG).is_file():
+            raise OctavoError(
+                f"{self.name} holds an adapter ({ADAPTER_CONFIG}), which Octavo does not apply. Merge it into its "
+                f"base model with peft's merge_and_unload, and serve the result from a folder with no {ADAPTER_CONFIG}."
+            )
 
     def read_json(self, file: str) -> dict[str, Any]:
         """Empty if the checkpoint has no such file."""
@@ -48,14 +62,17 @@ class Checkpoint:
             return {}
         try:
             content = json.loads(path.read_bytes())
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, RecursionError) as error:
             raise OctavoError(f"Cannot read {path}: {error}") from None
         if not isinstance(content, dict):
             raise OctavoError(f"{path} must hold a JSON object.")
         return content
 
     def weight_files(self) -> list[Path]:
-        names = sorted(set(self.read_json(INDEX).get("weight_map", {}).values())) or [SINGLE_FILE]
+        files = self.read_json(INDEX).get("weight_map", {})
+        if not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
+            raise OctavoError(f"The weight_map of {INDEX} must give a file's name for each tensor.")
+        names = sorted(set(files.values())) or [SINGLE_FILE]
         if outside := [name for name in names if Path(name).name != name]:
             raise OctavoError(f"{INDEX} names a file outside the checkpoint: {outside[0]!r}.")
         paths = [self.folder / name for name in names]

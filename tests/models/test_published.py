@@ -68,3 +68,23 @@ def test_yarns_attn_factor():
     config = json.loads((CONFIGS / "Llama-3.1-8B" / "config.json").read_text())
     config["rope_scaling"] = {"rope_type": "yarn", "factor": 4.0, "attn_factor": 0.8782488562869419}
     assert read_architecture(config).rope.amplitude == pytest.approx(1)
+
+
+@pytest.mark.parametrize(
+    ("name", "keys"),
+    [
+        ("DeepSeek-V3", {"auto_map": {"AutoModelForCausalLM": "modeling_deepseek.DeepseekV3ForCausalLM"}}),
+        ("DeepSeek-V2", {"auto_map": {"AutoModelForCausalLM": "a/b--modeling_deepseek.DeepseekV2ForCausalLM"}}),
+        ("Llama-2-7B", {"architectures": ["LLaMAForCausalLM"], "auto_map": {"AutoTokenizer": ["a.B", None]}}),
+        ("Llama-2-7B", {"architectures": ["FSDPLlamaForCausalLM"], "dtype": None}),
+        ("Llama-2-7B", {"architectures": ["MistralForCausalLM"], "sliding_window": 4096, "num_local_experts": 1}),
+        ("Llama-3.1-8B", {"sliding_window": 4096, "use_sliding_window": False, "max_window_layers": 28}),
+        ("Llama-3.1-8B", {"layer_types": ["full_attention"] * 32, "sliding_window": None}),
+        ("Llama-3.1-8B", {"num_key_value_heads": [8] * 32, "octavo_format_version": 1}),
+        ("Mistral-7B-v0.3", {"max_window_layers": 28, "attention_bias": False, "mlp_bias": None}),
+        ("Mixtral-8x7B", {"num_experts": 8, "norm_topk_prob": True}),
+    ],
+)
+def test_keys_that_merges_and_conversions_leave_change_nothing(name, keys):
+    config = json.loads((CONFIGS / name / "config.json").read_text())
+    assert read_architecture(config | keys) == published(name)
