@@ -15,10 +15,14 @@ from ..configs.blueprint import Blueprint
 from ..configs.errors import OctavoError
 from ..configs.log import log
 from ..configs.settings import EngineSettings
+from .calls import CallCodec
 from .device import explaining_out_of_memory
 from .pipes import on_parent_death
 from .ranks import NOTICE_SECONDS, Ranks
 from .worker import Worker
+
+# All that a rank does at another's word.
+CALLS = CallCodec([Worker.forward, Worker.sample, Worker.start_transfers, Worker.poll_transfers, Worker.close])
 
 
 def follow(settings: EngineSettings, rank: int = 0, meeting_fd: int | None = None) -> NoReturn:
@@ -33,7 +37,7 @@ def follow(settings: EngineSettings, rank: int = 0, meeting_fd: int | None = Non
                 signal.signal(number, signal.SIG_IGN)  # rank 0 needs this one while its requests drain
             method = None
             while method != "close":
-                method, arguments = ranks.receive()
+                method, arguments = _next_call(ranks)
                 getattr(worker, method)(*arguments)
     except OctavoError as error:
         if meeting_fd is not None:
@@ -47,10 +51,17 @@ def follow(settings: EngineSettings, rank: int = 0, meeting_fd: int | None = Non
     sys.exit(0)
 
 
+def _next_call(ranks: Ranks) -> tuple[str, tuple[Any, ...]]:
+    try:
+        return CALLS.decode(ranks.receive())
+    except ValueError:  # its words may quote a prompt's tokens
+        raise OctavoError("A message is not one of rank 0's calls. Every machine needs the same Octavo.") from None
+
+
 def _on_every_rank(method: Callable[..., Any]) -> Callable[..., Any]:
     def call(self: "Leader", *arguments: object) -> Any:
         with self.ranks.collectives():
-            self.ranks.send((method.__name__, arguments))
+            self.ranks.send(CALLS.encode(method.__name__, arguments))
             return method(self, *arguments)
 
     return call

@@ -1,4 +1,7 @@
-"""What passes between Octavo's processes: pickles after their lengths, and the news of a parent's death."""
+"""What passes between a process and its child: pickles after their lengths, and the news of the parent's death.
+
+Unpickling runs code, so these frames are for private pipes and socket pairs only. Ranks use `calls.py`.
+"""
 
 import os
 import pickle

@@ -9,7 +9,7 @@ import tempfile
 import threading
 from collections.abc import Iterator
 from datetime import timedelta
-from typing import Any, cast
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -18,8 +18,8 @@ from ..configs.errors import OctavoError
 from ..configs.log import log
 from ..configs.settings import EngineSettings
 from ..configs.tensors import Shard
+from .calls import call_bytes
 from .device import open_device
-from .pipes import frame, frame_bytes, unframe
 
 FOREVER = timedelta(days=3650)  # ranks wait for requests, and for each other's downloads
 FRAME_BYTES = 1 << 13  # most steps fit, and then take one broadcast
@@ -28,7 +28,10 @@ LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
 
 class Ranks:
-    """This process's place among the ranks. When one dies, all exit: half a model cannot serve."""
+    """This process's place among the ranks. When one dies, all exit: half a model cannot serve.
+
+    Their sockets carry only tensors. torch's collectives for objects must not be used, since they unpickle.
+    """
 
     def __init__(self, settings: EngineSettings, rank: int = 0, meeting_fd: int | None = None) -> None:
         size = local_size = settings.tensor_parallel_size
@@ -72,15 +75,18 @@ class Ranks:
         dist.all_reduce(tensor, dist.ReduceOp.MIN, self._control)
         return tensor.tolist()
 
-    def send(self, message: object) -> None:
-        data = bytearray(frame(message)).ljust(FRAME_BYTES)
-        self._broadcast(data[:FRAME_BYTES])
-        self._broadcast(data[FRAME_BYTES:])
+    def send(self, call: bytearray) -> None:
+        self._broadcast(memoryview(call[:FRAME_BYTES].ljust(FRAME_BYTES)))
+        self._broadcast(memoryview(call)[FRAME_BYTES:])
 
-    def receive(self) -> Any:
-        first = self._broadcast(bytearray(FRAME_BYTES))
-        rest = self._broadcast(bytearray(max(0, frame_bytes(first) - FRAME_BYTES)))
-        return next(unframe(first + rest))
+    def receive(self) -> bytearray:
+        """What rank 0 sent, and perhaps padding."""
+        call = bytearray(FRAME_BYTES)
+        self._broadcast(memoryview(call))
+        if (size := call_bytes(call)) > FRAME_BYTES:
+            call = call.ljust(size)
+            self._broadcast(memoryview(call)[FRAME_BYTES:])
+        return call
 
     @contextlib.contextmanager
     def collectives(self) -> Iterator[None]:
@@ -113,10 +119,9 @@ class Ranks:
             self._watcher.join()
             dist.destroy_process_group()
 
-    def _broadcast(self, data: bytearray) -> bytearray:
+    def _broadcast(self, data: memoryview) -> None:
         if data:
             dist.broadcast(torch.frombuffer(data, dtype=torch.uint8), 0, self._control)
-        return data
 
     def _start_others(self, settings: EngineSettings) -> int:
         """They meet in a file with no name, which needs no port and cannot be left behind."""
@@ -126,7 +131,7 @@ class Ranks:
         for rank in range(1, settings.tensor_parallel_size):
             child = subprocess.Popen(command, 0, stdin=subprocess.PIPE, stdout=2, pass_fds=[meeting_fd])
             assert child.stdin is not None
-            pickle.dump((settings, rank, meeting_fd), child.stdin)
+            pickle.dump((settings, rank, meeting_fd), child.stdin)  # a private pipe
             self._children.append(child)
             threading.Thread(target=self._watch_child, args=(child, rank), daemon=True).start()
         return meeting_fd

@@ -1,5 +1,8 @@
 """Two CPU ranks against transformers, through preemption and offload."""
 
+import subprocess
+import sys
+
 import psutil
 import pytest
 from octavo.configs.errors import OctavoError
@@ -27,3 +30,33 @@ def test_two_ranks_match_one(variant, tiny):
 def test_a_size_that_does_not_divide_the_heads_is_refused(tiny):
     with pytest.raises(OctavoError, match=r"size 3 does not divide .* 4 heads .* These sizes do: 1, 2, 4\."):
         start(tiny("llama"), tensor_parallel_size=3)
+
+
+# Rank 0's place is taken by a sender of pickles, framed as the front frames them. It exits when rank 1 does.
+IMPOSTOR = """
+import os, sys, time
+import torch, torch.distributed as dist
+from octavo.configs.blueprint import Blueprint
+from octavo.configs.settings import EngineSettings
+from octavo.engine import parallel, pipes, ranks
+model, mark = sys.argv[1:]
+
+class MakesAFolder:
+    def __reduce__(self):
+        return os.mkdir, (mark,)
+
+settings = EngineSettings(model=model, device="cpu", tensor_parallel_size=2, kv_cache_tokens=64, host_cache_gb=0)
+with torch.inference_mode():
+    leader = parallel.Leader(Blueprint.find(settings))
+data = bytearray(pipes.frame(("forward", (MakesAFolder(),)))).ljust(ranks.FRAME_BYTES)
+dist.broadcast(torch.frombuffer(data, dtype=torch.uint8), 0, leader.ranks._control)
+time.sleep(300)
+"""
+
+
+def test_a_pickle_in_a_steps_place_runs_nothing(tiny, tmp_path):
+    command = [sys.executable, "-P", "-c", IMPOSTOR, tiny("llama"), tmp_path / "mark"]
+    sent = subprocess.run(command, capture_output=True, text=True, timeout=240)
+    assert not (tmp_path / "mark").exists()
+    assert sent.returncode == 1
+    assert "Rank 1: A message is not one of rank 0's calls" in sent.stderr
