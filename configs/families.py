@@ -26,7 +26,7 @@ def read_architecture(raw: Mapping[str, Any]) -> Architecture:
     if shapes[0].latent:
         latent = Latent(config.q_lora_rank, config.qk_nope_head_dim, config.v_head_dim)
         softmax_scale = (latent.nope_dim + shapes[0].key_dim) ** -0.5 * rope.latent_softmax_gain
-    experts, first = _experts(config), config.first_k_dense_replace
+    experts, first = _experts(config), 0 if family == "mixtral" else config.first_k_dense_replace
     return Architecture(
         family=family,
         vocab_size=config.vocab_size,

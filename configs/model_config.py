@@ -162,7 +162,7 @@ FAMILIES = {
         _MISTRAL.fixed
         | _EVERY_LAYER
         | {"topk_method": ("greedy",), "scoring_func": ("softmax",), "norm_topk_prob": (True,)}
-        | {"routed_scaling_factor": (1,), "first_k_dense_replace": (0,), "n_shared_experts": (0,)},
+        | {"routed_scaling_factor": (1,), "n_shared_experts": (0,)},
         ("sliding_window",),
     ),
     "qwen2": Family(("Qwen2ForCausalLM",), _QWEN, _HALVES | _NO_MLP_BIAS, WINDOW_KEYS),

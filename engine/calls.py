@@ -8,6 +8,7 @@ import math
 import struct
 from collections.abc import Callable, Sequence
 from itertools import starmap
+from types import GenericAlias
 from typing import Any, get_type_hints
 
 import numpy as np
@@ -69,7 +70,8 @@ class _Binary:
 
 def _arguments_schema(method: Callable[..., Any]) -> Any:
     types = tuple(kind for name, kind in get_type_hints(method).items() if name != "return")
-    adapter = TypeAdapter(tuple[types], config=ConfigDict(arbitrary_types_allowed=True))
+    arguments: Any = GenericAlias(tuple, types)
+    adapter = TypeAdapter(arguments, config=ConfigDict(arbitrary_types_allowed=True))
     return _with_binary(adapter.core_schema)
 
 

@@ -64,7 +64,7 @@ HONOURED = {
     "n_shared_experts": [1],
     "num_experts_per_tok": [4],
     "moe_intermediate_size": [16],
-    "first_k_dense_replace": [0],
+    "first_k_dense_replace": [0, 2],
     "n_group": [2],
     "topk_group": [3],
     "topk_method": ["greedy"],
