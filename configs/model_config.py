@@ -190,7 +190,8 @@ def read_config(raw: Mapping[str, Any]) -> ModelConfig:
     """With the family's defaults filled in. Keys that no table here names are taken to be notes, and left out."""
     name = str(raw.get("model_type"))
     if (family := FAMILIES.get(name)) is None:
-        refuse(f"model_type {reprlib.repr(name)} is not supported. Octavo runs {', '.join(FAMILIES)}")
+        found = "is missing" if raw.get("model_type") is None else f"{reprlib.repr(name)} is not supported"
+        refuse(f"model_type {found}. Octavo runs {', '.join(FAMILIES)}")
     for key, allowed in (UNSUPPORTED | family.fixed).items():
         if raw.get(key) is not None and raw[key] not in allowed:
             takes = f", which takes {' or '.join(map(json.dumps, allowed))}" if allowed else ""

@@ -39,6 +39,7 @@ INT4 = {"config_groups": {"g": {"weights": {"type": "int", "num_bits": 4, "strat
         ("mistral", {"layer_types": ["chunked_attention"] * 2}, "'chunked_attention'"),
         ("deepseek-v3", {"topk_method": "lottery"}, "topk_method = 'lottery'.*noaux_tc"),
         ("deepseek-v3", {"scoring_func": "tanh"}, "scoring_func = 'tanh'"),
+        ("llama", {"model_type": None}, "model_type is missing"),
         ("llama", {"is_causal": False}, "is_causal = False"),
         ("llama", {"llama_4_scaling_beta": 0.1}, "llama_4_scaling_beta = 0.1"),
         ("llama", {"rope_scaling": LLAMA3_ROPE | {"llama_4_scaling_beta": 0.1}}, "llama_4_scaling_beta = 0.1"),
