@@ -1,6 +1,7 @@
 """The other side of `counters.h`: the file in which the stand-in counts, for the processes that watch it."""
 
 import struct
+import sys
 from pathlib import Path
 
 RECORD = struct.Struct("56sq")
@@ -28,3 +29,8 @@ class Counters:
         with self.path.open("r+b") as file:
             file.seek(place * RECORD.size)
             file.write(RECORD.pack(b"taken_device_bytes", nbytes))
+
+
+if __name__ == "__main__":
+    for name, value in Counters(sys.argv[1]).read().items():
+        print(f"{name:24}{value:>16,}")
