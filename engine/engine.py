@@ -3,18 +3,18 @@
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
-from concurrent.futures import FIRST_COMPLETED, Future, wait
 
 import numpy as np
 import torch
 
 from ..configs.blueprint import Blueprint
-from ..configs.errors import RequestError
+from ..configs.errors import OctavoError, RequestError
 from ..configs.settings import EngineSettings
 from ..scheduler.scheduler import Scheduler, SchedulerLimits
 from ..scheduler.sequence import Sequence
 from .device import Device, explaining_out_of_memory, open_device
-from .grammar import Grammars, Matcher
+from .grammar.matcher import Matcher
+from .grammar.pool import Grammars
 from .messages import Finish, Logprobs, Outputs, Request, Stats
 from .parallel import Leader
 from .runner import Pending, Result
@@ -33,6 +33,8 @@ class Engine:
     @explaining_out_of_memory()
     def __init__(self, settings: EngineSettings, device: Device | None = None) -> None:
         blueprint = Blueprint.find(settings)
+        tokenizer = blueprint.checkpoint.folder / "tokenizer.json"
+        tokenizer_file = tokenizer.read_bytes() if tokenizer.is_file() else b""  # later it may be gone or changed
         if settings.tensor_parallel_size > 1:
             self.worker = worker = Leader(blueprint)
         else:
@@ -52,8 +54,9 @@ class Engine:
             )
         )
         self._sampler = Sampler(self.info.max_num_seqs, self.info.vocab_size)
-        self._grammars = Grammars(blueprint.checkpoint, self.info.vocab_size)
-        self._compiling: dict[int, tuple[Request, Future[Matcher]]] = {}
+        self._grammars = Grammars(tokenizer_file, self.info.vocab_size, self.info.max_num_seqs)
+        # Outside the scheduler until their matchers are ready: new requests, and sequences whose mask was late.
+        self._held: dict[int, tuple[Request | Sequence, Matcher]] = {}
         self._pending: deque[Pending] = deque()
         self._digested_at = 0.0
         self._ready_pages = 0
@@ -62,18 +65,17 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        return bool(
-            self.scheduler.sequences or self._pending or self._compiling or self.scheduler.cache.offload.in_flight
-        )
+        return bool(self.scheduler.sequences or self._pending or self._held or self.scheduler.cache.offload.in_flight)
 
     def submit(self, request: Request) -> None:
-        if (grammar := request.sampling.grammar) is None:
+        if request.sampling.grammar is None:
             self._enqueue(request, None)
         else:
-            self._compiling[request.id] = request, self._grammars.compile(grammar, request.sampling.stop_ids)
+            self._held[request.id] = request, self._grammars.open(request)
 
     def abort(self, request: int) -> None:
-        self._compiling.pop(request, None)
+        self._held.pop(request, None)
+        self._grammars.release(request)
         self.scheduler.abort(request)
         self._sampler.remove(request)
 
@@ -85,16 +87,20 @@ class Engine:
     def step(self) -> Outputs:
         """Launches at most one step and digests at most one."""
         outputs, scheduler = Outputs(), self.scheduler
-        if self._compiling:
-            self._enqueue_compiled(outputs)
+        if self._held:
+            self._enqueue_ready(outputs)
         if scheduler.needs_results:
             self._digest(outputs)
         step = scheduler.schedule()
         self._sampler.admit(step.admissions)
+        if matchers := self._sampler.try_drafts(step):
+            self._grammars.send()
         self.worker.forward(step)
         if launched := len(step.slots) > 0:
             if self._pending and self._sampler.needs_history(step):
                 self._digest(outputs)  # while the device runs the forward pass
+            if matchers:
+                self._hold_late(matchers)
             self._pending.append(self.worker.sample(self._sampler.plan(step)))
             self._end_failed_grammars(outputs)  # their rows were sampled with no mask
         if step.transfers:
@@ -125,8 +131,8 @@ class Engine:
         scheduler, cache = self.scheduler, self.scheduler.cache
         return Stats(
             running=len(scheduler.running),
-            waiting=len(scheduler.sequences) - len(scheduler.running) + len(self._compiling),
-            compiling=len(self._compiling),
+            waiting=len(scheduler.sequences) - len(scheduler.running) + len(self._held),
+            compiling=len(self._held),
             pages_used=cache.pool.size - cache.available,
             pages_shared=cache.pool.shared,
             pages_cached=cache.available - len(cache.pool.free),
@@ -141,6 +147,7 @@ class Engine:
         )
 
     def close(self) -> None:
+        self._grammars.close()
         self.worker.close()
 
     def _enqueue(self, request: Request, matcher: Matcher | None) -> None:
@@ -150,16 +157,27 @@ class Engine:
         owner = request.tenant, request.salt
         self.scheduler.add(Sequence(request.id, request.prompt, request.sampling, owner, request.priority))
 
-    def _enqueue_compiled(self, outputs: Outputs) -> None:
-        if not self.scheduler.sequences:
-            wait([future for _, future in self._compiling.values()], GRAMMAR_POLL_SECONDS, FIRST_COMPLETED)
-        for request, future in list(self._compiling.values()):
-            if future.done():
-                del self._compiling[request.id]
-                if error := future.exception():
-                    outputs.finished[request.id] = Finish("error", str(error), isinstance(error, RequestError))
+    def _enqueue_ready(self, outputs: Outputs) -> None:
+        idle = not (self.scheduler.sequences or self._pending or any(each.ready for _, each in self._held.values()))
+        self._grammars.poll(GRAMMAR_POLL_SECONDS if idle else 0)
+        for request, (held, matcher) in list(self._held.items()):
+            if error := matcher.grammar.error:
+                self.abort(request)
+                outputs.finished[request] = _failure(error)
+            elif matcher.ready:
+                del self._held[request]
+                if isinstance(held, Sequence):
+                    self.scheduler.add(held)
                 else:
-                    self._enqueue(request, future.result())
+                    self._enqueue(held, matcher)
+
+    def _hold_late(self, matchers: list[Matcher]) -> None:
+        """A sequence whose mask is late leaves the batch, as if preempted, and returns when the mask is there."""
+        sequences = self.scheduler.sequences
+        matchers = [matcher for matcher in matchers if matcher.request in sequences]
+        for matcher in self._grammars.wait(matchers, alone=len(matchers) == len(sequences)):
+            self._held[matcher.request] = sequences[matcher.request], matcher
+            self.scheduler.abort(matcher.request)
 
     def _finish_transfers(self, wait: bool) -> None:
         offload = self.scheduler.cache.offload
@@ -184,16 +202,23 @@ class Engine:
             count, alternatives = len(progress.tokens[request]), self._sampler.alternatives(request)
             outputs.logprobs[request] = _slice_logprobs(result, first, count, alternatives)
         for request, reason in progress.finished.items():
-            outputs.finished[request] = Finish(reason, NOT_FINITE if reason == "error" else None)
+            dead_end = self._sampler.dead_end(request) if reason == "error" else None
+            finish = Finish(reason, NOT_FINITE if reason == "error" else None)
+            outputs.finished[request] = _failure(dead_end) if dead_end else finish
             self._sampler.remove(request)
+            self._grammars.release(request)
         self._sampler.advance(progress.tokens)
-        self._end_failed_grammars(outputs)
+        self._grammars.send()
 
     def _end_failed_grammars(self, outputs: Outputs) -> None:
         while self._sampler.failures:
-            request, reason = self._sampler.failures.popitem()
+            request, error = self._sampler.failures.popitem()
             self.abort(request)
-            outputs.finished[request] = Finish("error", reason, bad_request=True)
+            outputs.finished[request] = _failure(error)
+
+
+def _failure(error: OctavoError) -> Finish:
+    return Finish("error", str(error), isinstance(error, RequestError))
 
 
 def _slice_logprobs(result: Result, first_sample: int, count: int, alternatives: int) -> Logprobs:

@@ -10,19 +10,33 @@ from pydantic_core import from_json
 
 from ..configs.errors import RequestError
 from .params import StructuredOutputs
+from .schemas import Rewriter
 
-MAX_GRAMMAR_CHARACTERS = 256 << 10
-# Free whitespace lets a model fill its whole budget with it.
-LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+MAX_GRAMMAR_CHARACTERS = 256 << 10  # without the schemas' annotations
+MAX_SCHEMA_CHARACTERS = 1 << 20  # with them
+OPTIONS = {
+    "whitespace_flexible": False,  # free whitespace lets a model fill its whole budget with it
+    "item_separator": ", ",
+    "key_separator": ": ",
+    "json_allow_general_unicode_escapes": True,  # or else \u00 can go on only as a control character
+}
 
 
 def json_rule(schema: Mapping[str, Any], strict: bool = True) -> str:
     """Unless `strict`, keywords that llguidance cannot enforce are passed over."""
-    options = LAYOUT | {"lenient": not strict, "coerce_one_of": not strict}
     try:
-        return "%json " + json.dumps({"x-guidance": options, **schema}, allow_nan=False)
+        if len(json.dumps(schema, allow_nan=False)) > MAX_SCHEMA_CHARACTERS:
+            raise RequestError(f"A JSON schema exceeds {MAX_SCHEMA_CHARACTERS} characters.")
+        rewritten = Rewriter(schema, strict).rewrite(schema)
+        given = rewritten.get("x-guidance")
+        rewritten["x-guidance"] = OPTIONS | {"lenient": not strict} | (given if isinstance(given, dict) else {})
+        return "%json " + json.dumps(rewritten, separators=(",", ":"))
+    except RequestError:
+        raise
     except ValueError:
         raise RequestError("A JSON schema has a number that is not finite.") from None
+    except RecursionError:
+        raise RequestError("A JSON schema is nested too deeply, or has too long a chain of references.") from None
 
 
 def literal(text: str) -> str:
@@ -45,8 +59,10 @@ def constraint_rule(constraint: StructuredOutputs | None) -> str | None:
     if constraint.regex is not None:
         from llguidance import regex_to_lark
 
+        check_size(len(constraint.regex))
         rules.append(f"/{regex_to_lark(constraint.regex, 'd')}/")
     if constraint.choice is not None:
+        check_size(len(constraint.choice) + sum(map(len, constraint.choice)))
         rules.append(" | ".join(map(literal, constraint.choice)))
     if len(rules) > 1:
         raise RequestError("Give only one of json, json_object, regex and choice.", "structured_outputs")
@@ -55,9 +71,13 @@ def constraint_rule(constraint: StructuredOutputs | None) -> str | None:
 
 def grammar(rules: Mapping[str, str]) -> str:
     text = "".join(f"{name}: {rule}\n" for name, rule in rules.items())
-    if len(text) > MAX_GRAMMAR_CHARACTERS:
-        raise RequestError(f"The schemas and constraints exceed {MAX_GRAMMAR_CHARACTERS} characters.")
+    check_size(len(text))
     return _one_copy(text)
+
+
+def check_size(characters: int) -> None:
+    if characters > MAX_GRAMMAR_CHARACTERS:
+        raise RequestError(f"The schemas and constraints exceed {MAX_GRAMMAR_CHARACTERS} characters.")
 
 
 @functools.lru_cache(8)

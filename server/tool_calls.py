@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from .constraints import json_rule, literal
+from .constraints import check_size, json_rule, literal
 
 
 class ToolCall(NamedTuple):
@@ -59,12 +59,13 @@ class ToolFormat:
     def rules(self, functions: Sequence[Mapping[str, Any]], parallel: bool, added: Mapping[str, int]) -> dict:
         """Grammar rules under which `calls` is one call of these functions, or with `parallel` several."""
         before, after = self.call.split("ARGUMENTS")
-        rules, options = {}, []
+        rules, options, size = {}, [], 0
         for index, function in enumerate(functions):
             schema = function.get("parameters") or {"properties": {}}
             if "properties" in schema and schema.keys().isdisjoint(("allOf", "anyOf", "oneOf", "$ref")):
                 schema = {"additionalProperties": False, **schema}  # a function takes only what it declares
             rules[f"arguments{index}"] = json_rule({"type": "object", **schema}, bool(function.get("strict")))
+            check_size(size := size + len(rules[f"arguments{index}"]))
             opening = spell(before.replace("NAME", function["name"]), added)
             options.append(f"{opening} arguments{index} {spell(after, added)}")
         more = f"({spell(self.separator, added)} call)*" if parallel else ""

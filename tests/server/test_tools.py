@@ -1,20 +1,20 @@
 """Tool calls and reasoning. Each format's sample follows the `chat_template` that its makers publish with the
 model named beside it. The templates here are small ones of our own with the same demands."""
 
+import contextlib
+import functools
 import json
 
-import numpy as np
 import pytest
 from octavo import SamplingParams
-from octavo.configs.checkpoint import Checkpoint
 from octavo.configs.errors import OctavoError, RequestError
 from octavo.configs.settings import EngineSettings
-from octavo.engine.grammar import Grammars
 from octavo.server.prompts import Prompter
 from octavo.server.protocol import Conversation
 from octavo.server.reply import ReplyParser, ReplyShape
 from octavo.server.template import ChatTemplate
 from octavo.server.tool_calls import FORMATS
+from support import matching
 from support.serving import SCRIPTED, Server, bare_checkpoint, script, sentencepiece_checkpoint
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
@@ -178,53 +178,67 @@ def test_a_stream_does_not_fall_silent_during_a_slow_call(server):
     assert waiting and not any(waiting) and last["tool_calls"][0]["function"]["name"] == "now"
 
 
-def accepts(made, folder, text, params=None, **options):
-    """Whether the job's grammar allows the text and then the end."""
-    job = made.chat(Conversation(messages=QUESTION, **options), params or SamplingParams())
-    matcher = Grammars(Checkpoint.find(str(folder)), 320).compile(job.sampling.grammar, [2]).result()
-    lead = len(made.tokenizer.encode("</s>", False))  # at the start, SentencePiece would add a space
-    ids = [*made.tokenizer.encode("</s>" + text, False)[lead:], 2]
-    masks = np.unpackbits(matcher.allowed(ids[:-1]).view(np.uint8), axis=1, bitorder="little")
-    return masks[np.arange(len(ids)), ids].all()
+@pytest.fixture
+def accepts(tmp_path):
+    """Whether a job's grammar allows the text and then the end, with the tokenizer that is by then in `tmp_path`."""
+    with contextlib.ExitStack() as stack:
+        grammars = functools.cache(lambda: stack.enter_context(matching.open_grammars(tmp_path)))
+
+        def accepts(made, text, params=None, **options):
+            job = made.chat(Conversation(messages=QUESTION, **options), params or SamplingParams())
+            lead = len(made.tokenizer.encode("</s>", False))  # at the start, SentencePiece would add a space
+            ids = made.tokenizer.encode("</s>" + text, False)[lead:]
+            return matching.accepts(grammars(), job.sampling.grammar, ids, 2)
+
+        yield accepts
 
 
 @pytest.mark.parametrize("as_tokens", [False, True])
 @pytest.mark.parametrize("name", SAMPLES)
-def test_forced_calls_follow_the_format(tmp_path, name, as_tokens):
+def test_forced_calls_follow_the_format(tmp_path, accepts, name, as_tokens):
     markers = ["<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]", *DEEPSEEK] if as_tokens else None
     made = prompter(tmp_path, PLAIN, markers, name)
     both = SAMPLES[name].replace(" </tool_call> ", "")
     one = FORMATS[name].write([("now", "{}")])
     required = {"tools": TOOLS, "tool_choice": "required"}
-    assert accepts(made, tmp_path, both, **required)
-    assert not accepts(made, tmp_path, both.replace("city", "town"), **required)
-    assert not accepts(made, tmp_path, both.replace('```"}', '```", "more": 1}'), **required)
-    assert not accepts(made, tmp_path, "Hello", **required)
-    assert not accepts(made, tmp_path, both, **required, parallel_tool_calls=False)
+    assert accepts(made, both, **required)
+    assert not accepts(made, both.replace("city", "town"), **required)
+    assert not accepts(made, both.replace('```"}', '```", "more": 1}'), **required)
+    assert not accepts(made, "Hello", **required)
+    assert not accepts(made, both, **required, parallel_tool_calls=False)
     for function, allowed in (("now", True), ("weather", False)):
         named = {"type": "function", "function": {"name": function}}
         subset = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [named]}}
         for choice in (named, subset):
-            assert accepts(made, tmp_path, one, tools=TOOLS, tool_choice=choice) == allowed
+            assert accepts(made, one, tools=TOOLS, tool_choice=choice) == allowed
 
 
-def test_only_a_strict_tool_needs_every_keyword_enforced(tmp_path):
+def test_only_a_strict_tool_needs_every_keyword_enforced(tmp_path, accepts):
     made = prompter(tmp_path, PLAIN, None)
     function = {"name": "f", "parameters": {"properties": {"a": {"type": "array", "uniqueItems": True}}}}
     text = FORMATS["hermes"].write([("f", '{"a": [1]}')])
-    assert accepts(made, tmp_path, text, tools=[{"function": function}], tool_choice="required")
+    assert accepts(made, text, tools=[{"function": function}], tool_choice="required")
     with pytest.raises(RequestError, match="uniqueItems"):
-        accepts(made, tmp_path, text, tools=[{"function": function | {"strict": True}}], tool_choice="required")
+        accepts(made, text, tools=[{"function": function | {"strict": True}}], tool_choice="required")
+
+
+def test_hundreds_of_described_tools_can_be_forced(tmp_path, accepts):
+    made = prompter(tmp_path, PLAIN, None)
+    made.max_model_len = 1 << 20
+    properties = {f"p{n}": {"type": "string", "description": "Words. " * 20} for n in range(8)}
+    tools = [{"function": {"name": f"f{n}", "parameters": {"properties": properties}}} for n in range(400)]
+    text = FORMATS["hermes"].write([("f399", r'{"p7": "Z\u00fcrich"}')])
+    assert accepts(made, text, tools=tools, tool_choice="required")
 
 
 @pytest.mark.parametrize("markers", [[], ["</think>"]])
-def test_a_constraint_starts_after_the_thought(tmp_path, markers):
+def test_a_constraint_starts_after_the_thought(tmp_path, accepts, markers):
     made = prompter(tmp_path, R1, markers + DEEPSEEK)
     params = SamplingParams(structured_outputs={"choice": ["yes", "no"]})
-    assert accepts(made, tmp_path, "Hm.\nSo.</think>\n\nyes", params)
-    assert not accepts(made, tmp_path, "Hm.</think>maybe", params)
-    assert not accepts(made, tmp_path, "yes", params)
-    assert accepts(made, tmp_path, "</think>" + SAMPLES["deepseek_v3"], params, tools=TOOLS)
+    assert accepts(made, "Hm.\nSo.</think>\n\nyes", params)
+    assert not accepts(made, "Hm.</think>maybe", params)
+    assert not accepts(made, "yes", params)
+    assert accepts(made, "</think>" + SAMPLES["deepseek_v3"], params, tools=TOOLS)
 
 
 def test_streamed_calls_equal_unstreamed_ones(tmp_path):
