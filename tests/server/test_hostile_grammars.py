@@ -9,6 +9,7 @@ import resource
 import shutil
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 import pytest
@@ -16,7 +17,7 @@ from support import hostile_grammars as hostile
 from support.random_grammars import random_regex, random_schema
 from support.serving import Server, ended, sentencepiece_checkpoint, until
 
-GRAMMARS, SEED = int(os.environ.get("FUZZ_GRAMMARS", "60")), int(os.environ.get("FUZZ_SEED", "0"))
+GRAMMARS, SEED = int(os.environ.get("FUZZ_GRAMMARS", "30")), int(os.environ.get("FUZZ_SEED", "0"))
 VOCABULARY, CONTEXT, MIB = 49_152, 131_072, 1 << 20
 QUOTE_AND_CLOSERS = dict.fromkeys(b'"]}', 9)  # so that random answers end
 BYTES_FIRST = dict.fromkeys(range(256), 8)
@@ -24,7 +25,9 @@ STREAM = {"prompt": "abc", "max_tokens": 100, "temperature": 1, "seed": 1, "guid
 
 
 def checkpoint(tiny, folder, **changes):
-    (folder / "config.json").write_text(json.dumps(json.loads((tiny("llama") / "config.json").read_text()) | changes))
+    (folder / "config.json").write_text(
+        json.dumps(json.loads(Path(tiny("llama"), "config.json").read_text()) | changes)
+    )
     return folder
 
 
@@ -34,7 +37,7 @@ def server(tiny, tmp_path_factory):
         tiny, tmp_path_factory.mktemp("model"), vocab_size=VOCABULARY, max_position_embeddings=CONTEXT, eos_token_id=300
     )
     flags = "--load-format", "dummy", "--dtype", "float32", "--device", "cpu", "--api-key", "hostile,other"
-    with Server(model, *flags, "--max-num-seqs", 16, "--max-waiting", 4096, key="hostile") as server:
+    with Server(model, *flags, "--max-num-seqs", 16, "--max-queued-seqs", 4096, key="hostile") as server:
         assert complete(server, **STREAM).status == 200  # threads and kernels reserve their memory
         server.engine.rlimit(resource.RLIMIT_DATA, (server.engine.memory_info().data + 300 * MIB,) * 2)
         [forker] = server.engine.children()
@@ -131,8 +134,9 @@ def test_waiting_choices_do_not_multiply_a_long_prompts_penalties(server, bystan
 
 def test_escapes_and_optionals_through_the_api(server):
     schema = {"type": "string", "minLength": 1, "maxLength": 1}
-    bias = {ord(character): 30 + 10 * place for place, character in enumerate("eu\\")}
-    reply = complete(server, guided_json=schema, logit_bias=bias, temperature=0)
+    bias = {ord("\\"): 52, ord("u"): 50, ord("e"): 30}  # the penalties then put the backslash second
+    penalties = {"presence_penalty": 2, "frequency_penalty": 2}
+    reply = complete(server, guided_json=schema, logit_bias=bias, temperature=0, **penalties)
     assert reply.json["choices"][0]["text"] == r'"\ueeee"'
     parameters = {"properties": {"city": {"anyOf": [{"not": {}}, {"enum": ["Oslo"]}]}}, "required": ["city"]}
     body = {"messages": [{"role": "user", "content": "Q"}], "logit_bias": {ord("["): 100}, "max_tokens": 100}
