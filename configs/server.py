@@ -45,7 +45,10 @@ class ServerSettings(EngineSettings):
         default=None, description="How the model writes tool calls. By default, what its template shows."
     )
     max_queued_seqs: int = Field(
-        default=4096, ge=0, description="Sequences that may be open beyond --max-num-seqs. More get a 429."
+        default=4096, ge=0, description="Sequences that may be open beyond --max-num-seqs. The keys share them."
+    )
+    read_timeout: float = Field(
+        default=30, gt=0, description="Seconds that a client gets to send its headers, and that its body may stall."
     )
     drain_timeout: float = Field(
         default=25, ge=0, description="Seconds that open requests get to finish after SIGTERM."

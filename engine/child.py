@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from .engine import Engine
 
 STATS_SECONDS = 0.1
+RECEIVE_SECONDS = 0.05  # between two steps, so that a flood of calls cannot hold up the running sequences
 # Waking the front takes a core from the kernels, so on a CPU the tokens of quick steps travel together.
 # First tokens, last tokens and logprobs never wait.
 CPU_GATHER_SECONDS = 0.02
@@ -36,8 +37,8 @@ def host(build: Callable[[EngineSettings], "Engine"]) -> None:
     readable.register(pipe, select.POLLIN)
 
     def receive(wait: bool) -> list[Any]:
-        messages = []
-        while (wait and not messages) or readable.poll(0):
+        messages, until = [], time.monotonic() + RECEIVE_SECONDS
+        while (wait and not messages) or (readable.poll(0) and time.monotonic() < until):
             if not (data := pipe.recv(1 << 18)):
                 raise ConnectionResetError
             buffer.extend(data)

@@ -11,7 +11,8 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Callable, Iterable
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING
 
 from ..configs.errors import OctavoError
@@ -43,6 +44,9 @@ class EngineProcess(asyncio.Protocol):
             )
         self._socket.sendall(frame(settings))
         self._buffer = bytearray()
+        self.unanswered = False  # a call was made since the engine's last message
+        self._full = False
+        self._unsent: OrderedDict[Hashable, tuple[str, Sequence[object]]] = OrderedDict()
 
     async def connect(
         self, on_step: Callable[["Outputs", "Stats | None"], None], on_death: Callable[[str], None]
@@ -54,13 +58,33 @@ class EngineProcess(asyncio.Protocol):
         self._transport, _ = await loop.create_unix_connection(lambda: self, sock=self._socket)
         return await self._ready
 
-    def call(self, method: str, arguments: Iterable[object]) -> None:
-        """Calls the engine's method with each argument, all before its next step."""
-        if not self._transport.is_closing():
+    def call(self, method: str, arguments: Sequence[object], name: Hashable = None) -> None:
+        """Calls the engine's method with each argument, all before its next step. They travel in one pickle, so what
+        they share here they share there. While the pipe is full calls wait, in order, and only the last of a `name`."""
+        self.unanswered = True
+        self.withdraw(name)
+        self._unsent[object() if name is None else name] = method, arguments
+        self._send()
+
+    def withdraw(self, name: Hashable) -> bool:
+        """True if that call was still waiting. So clients that give up on a slow engine leave nothing behind."""
+        return self._unsent.pop(name, None) is not None
+
+    def pause_writing(self) -> None:
+        self._full = True
+
+    def resume_writing(self) -> None:
+        self._full = False
+        self._send()
+
+    def _send(self) -> None:
+        while self._unsent and not (self._full or self._transport.is_closing()):
+            _, (method, arguments) = self._unsent.popitem(last=False)
             self._transport.write(frame([(method, argument) for argument in arguments]))
 
     def data_received(self, data: bytes) -> None:
         self._buffer += data
+        self.unanswered = False
         for message in unframe(self._buffer):
             if isinstance(message, tuple):
                 self._on_step(*message)

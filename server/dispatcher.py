@@ -25,12 +25,17 @@ class Dispatcher:
         self.failure: str | None = None  # why nothing more can be served
         self.running: dict[int, Choice] = {}  # by the engine's id
         self.open_choices = 0  # also those that have ended and are not yet read
+        self.messages = 0  # from the engine
         self._process = process
         self._ids = itertools.count()
 
     async def start(self) -> None:
         self.info = self.metrics.info = await self._process.connect(self._on_step, self.fail)
         self.prompter.max_model_len, self.prompter.vocab_size = self.info.max_model_len, self.info.vocab_size
+
+    @property
+    def awaits_engine(self) -> bool:
+        return bool(self.running) or self._process.unanswered
 
     def check_alive(self) -> None:
         if self.failure:
@@ -51,7 +56,7 @@ class Dispatcher:
                 sampling = replace(sampling, choice=choice.number, prompt_logprobs=None)
             requests.append(Request(choice.id, job.ids, sampling, tenant, job.params.cache_salt, job.params.priority))
             self.running[choice.id] = choice
-        self._process.call("submit", requests)
+        self._process.call("submit", requests, name=generation)
         self.open_choices += len(requests)
         try:
             yield generation
@@ -65,10 +70,11 @@ class Dispatcher:
             generation.fail(error)
         if ids := [choice.id for choice in generation.choices if self.running.pop(choice.id, None)]:
             self.metrics.finished["abort"] += len(ids)
-            self._process.call("abort", ids)
+            if not self._process.withdraw(generation):
+                self._process.call("abort", ids)
 
     def reset_prefixes(self, tenant: str = "") -> None:
-        self._process.call("reset_prefixes", [tenant])
+        self._process.call("reset_prefixes", [tenant], name=("reset_prefixes", tenant))
 
     def fail(self, reason: str) -> None:
         """Ends every generation, now and later."""
@@ -80,6 +86,7 @@ class Dispatcher:
         """Ids that are not running were aborted while this step was on its way."""
         running, metrics, now = self.running, self.metrics, time.monotonic()
         metrics.stats = stats or metrics.stats
+        self.messages += 1
         for id, cached in outputs.started.items():
             if (choice := running.get(id)) and not choice.number:
                 choice.prompt.cached_tokens = cached
@@ -123,5 +130,5 @@ class Dispatcher:
             metrics.finished[choice.finish_reason] += 1
             metrics.end_to_end.observe(now - generation.arrival)
         generation.changed(choice, len(tokens))
-        if generation.error:  # its reader has stalled
+        if generation.error:  # it holds too much that is unread
             self.abort(generation)

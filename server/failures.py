@@ -9,7 +9,12 @@ from .responses import encode
 
 TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 NO_ROUTE = "There is no such route. /openapi.json lists them, such as /v1/chat/completions and /v1/completions."
-HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}
+HEADERS = {
+    401: {"www-authenticate": "Bearer"},
+    408: {"connection": "close"},
+    429: {"retry-after": "1"},
+    503: {"retry-after": "1"},
+}
 
 
 def error_response(error: OctavoError) -> Response:

@@ -1,11 +1,12 @@
 """A request in progress: its choices' tokens become text as they arrive, and wait for the caller."""
 
 import asyncio
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ..configs.errors import OctavoError, ServerError
+from ..configs.errors import OctavoError, RequestError, ServerError
 from ..engine.messages import Logprobs
 from .markers import MarkerScanner
 from .prompts import Job
@@ -13,6 +14,8 @@ from .reply import ReplyParser, ReplyParts
 from .tokenizer import Tokenizer, utf8_decoder
 
 MAX_UNREAD_TOKENS = 32768
+MAX_UNSTREAMED_VALUES = 1 << 23
+LOGPROB_VALUES = 8  # a token's own logprob takes the memory of this many tokens or alternatives
 
 
 class Scored(NamedTuple):
@@ -64,8 +67,7 @@ class Choice:
         self._piece = tokenizer.piece
         self._decoder = utf8_decoder()
         self._decoder.decode(b"".join(map(self._piece, job.ids[-3:])))  # a prompt may end inside a character
-        stops = [stop for stop in job.params.stop if stop]
-        self._stops = MarkerScanner(stops) if stops else None
+        self._stops = MarkerScanner(job.stops) if job.stops else None
         self._parser = ReplyParser(job.shape) if job.shape else None
         self._read = False
         self._length = 0
@@ -128,6 +130,12 @@ class Generation:
         self._reading = True
         self._unread = 0  # tokens that came while the caller was busy writing
         self._wake = asyncio.Event()
+        self._kept, self._most_kept = 0, sys.maxsize  # tokens, unless `stream`
+
+    def bound_unstreamed(self) -> None:
+        """For a process that others share. It counts what comes, since `max_tokens` defaults to the whole context."""
+        alternatives = self.prompts[0].job.sampling.logprobs
+        self._most_kept = MAX_UNSTREAMED_VALUES // (1 if alternatives is None else LOGPROB_VALUES + alternatives)
 
     def changed(self, choice: Choice, tokens: int) -> None:
         self._unfinished -= choice.finish_reason is not None
@@ -136,9 +144,12 @@ class Generation:
                 self.fail(ServerError(f"The client fell {MAX_UNREAD_TOKENS} tokens behind its stream.", 408))
             self._unread += 0 if self._reading else tokens
             self._changed[choice] = None
-        elif self._unfinished:
-            return
         else:
+            self._kept += tokens
+            if self._kept > self._most_kept:
+                self.fail(RequestError(f"The response has passed {self._most_kept} tokens. Stream it.", "stream"))
+            if self._unfinished:
+                return
             self._changed = dict.fromkeys(self.choices)
         self._wake.set()
 

@@ -1,5 +1,6 @@
 """Decides who may reach the routes. Plain ASGI, so that routes still see a client hang up."""
 
+import contextlib
 import hashlib
 import hmac
 import ipaddress
@@ -22,7 +23,7 @@ def is_loopback(host: str) -> bool:
 
 
 class Guard:
-    """Gives each request an id, and a tenant for its key."""
+    """Gives each request an id, a tenant for its key, and a stack for what it holds until its response is sent."""
 
     def __init__(self, app: ASGIApp, settings: ServerSettings, keys: Sequence[str], loopback: bool) -> None:
         self._app = app
@@ -46,8 +47,9 @@ class Guard:
             tenant = self._tenant(headers, scope["path"]) if self._digests else self._refuse_other_sites(headers)
         except ServerError as error:
             return await error_response(error)(scope, receive, send_with_id)
-        scope["state"] = {"tenant": tenant, "id": request_id.decode()}
-        return await self._app(scope, receive, send_with_id)
+        with contextlib.ExitStack() as held:
+            scope["state"] = {"tenant": tenant, "id": request_id.decode(), "held": held}
+            return await self._app(scope, receive, send_with_id)
 
     def _tenant(self, headers: dict[bytes, bytes], path: str) -> str:
         if path in self._public:

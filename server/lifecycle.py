@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import gc
 import logging
 import secrets
@@ -9,6 +10,7 @@ import signal
 import socket
 import time
 from collections.abc import Iterator
+from typing import Any, cast
 
 import uvicorn
 import uvloop
@@ -23,9 +25,11 @@ from ..engine.process import EngineProcess
 from .connection import Connection
 from .dispatcher import Dispatcher
 from .guard import Guard, is_loopback
+from .intake import Intake
 from .prompts import Prompter
 from .routes import Api
 from .status import status, summary
+from .watchdog import Watchdog
 
 TICK_SECONDS = 0.25
 STATUS_SECONDS = 10
@@ -49,7 +53,8 @@ class _Server(uvicorn.Server):
 class Lifecycle:
     def __init__(self, settings: ServerSettings, listener: socket.socket, dispatcher: Dispatcher) -> None:
         self._settings, self._listener, self._dispatcher = settings, listener, dispatcher
-        self._api = Api(settings, dispatcher)
+        self._intake = intake = Intake(settings)
+        self._api = Api(intake, dispatcher)
         self._deadline: float | None = None  # of the drain
         loopback = is_loopback(listener.getsockname()[0])
         needs_key = settings.auth and not settings.api_key and not loopback
@@ -60,7 +65,9 @@ class Lifecycle:
         self._server = _Server(
             uvicorn.Config(
                 app,
-                http=Connection,
+                http=cast(
+                    Any, functools.partial(Connection, intake.connections, intake.notices, settings.read_timeout)
+                ),
                 ws="none",
                 lifespan="off",
                 log_level="error",
@@ -103,14 +110,14 @@ class Lifecycle:
         await dispatcher.start()
         for line in summary(self._settings, dispatcher, self._generated_key, *self._listener.getsockname()[:2]):
             log.info(line)
+        self._intake.sequences.capacity += dispatcher.info.max_num_seqs
         self._api.loaded.set()
-        computed, stalled = 0, 0.0
+        watchdog = Watchdog()
         before, reported_at = metrics.snapshot(), time.monotonic()
         while not self._deadline or (self._server.server_state.tasks and time.monotonic() < self._deadline):
             await asyncio.sleep(TICK_SECONDS)
             dispatcher.check_alive()
-            stuck = dispatcher.running and metrics.stats.computed_tokens == computed
-            computed, stalled = metrics.stats.computed_tokens, stalled + TICK_SECONDS if stuck else 0.0
+            stalled = watchdog.tick(TICK_SECONDS, dispatcher.messages, dispatcher.awaits_engine, metrics.stats)
             if stalled > self._settings.stall_timeout and not dispatcher.info.interpreted:
                 raise OctavoError(f"The engine made no progress in {stalled:.0f} s (--stall-timeout).")
             if (seconds := time.monotonic() - reported_at) >= STATUS_SECONDS:

@@ -156,10 +156,10 @@ class LLM:
         except OctavoError as error:
             if self._dispatcher.failure:
                 raise
-            return RequestOutput(job.text, job.ids, [], error=str(error))
+            return RequestOutput(job.text, list(job.ids), [], error=str(error))
         logprobs = [None, *map(self._by_id, scored(job.ids[1:], prompt.logprobs))]
         asked = job.sampling.prompt_logprobs is not None
-        return RequestOutput(job.text, job.ids, outputs, logprobs if asked else None, prompt.cached_tokens)
+        return RequestOutput(job.text, list(job.ids), outputs, logprobs if asked else None, prompt.cached_tokens)
 
     def _output(self, delta: Delta) -> CompletionOutput:
         choice, (reasoning, text, calls) = delta.choice, delta.parts

@@ -1,10 +1,10 @@
 """What a caller may ask of sampling, and how that becomes the engine's `Sampling`."""
 
-import secrets
+import itertools
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from ..configs.checkpoint import Checkpoint
 from ..configs.errors import OctavoError, RequestError
@@ -12,13 +12,14 @@ from ..configs.sampling import Sampling
 
 MAX_LOGPROBS = 20
 DEFAULT_MAX_TOKENS = 16
+MAX_CONSTRAINT_TEXT = 1 << 20  # before it is parsed; the grammar made from it has a lower limit
 # These default to generation_config.json.
 MODEL_DEFAULTS = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
 
 TokenIds = Annotated[list[Annotated[int, Field(strict=True, ge=0)]], Field(fail_fast=True)]
 Stops = Annotated[
     list[Annotated[str, Field(max_length=1024)]],
-    Field(max_length=256),
+    Field(max_length=256, fail_fast=True),
     BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop or []),
 ]
 
@@ -32,6 +33,15 @@ class StructuredOutputs(BaseModel):
     json_object: bool | None = None
     regex: str | None = None
     choice: Annotated[list[str], Field(min_length=1, fail_fast=True)] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bound(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        if any(isinstance(value, str) and len(value) > MAX_CONSTRAINT_TEXT for value in data.values()):
+            raise ValueError(f"A constraint must have at most {MAX_CONSTRAINT_TEXT} characters")
+        return dict(itertools.islice(data.items(), 16))  # each unknown key is an error, and only one is shown
 
 
 class SamplingParams(BaseModel):
@@ -63,14 +73,11 @@ class SamplingParams(BaseModel):
     priority: int = Field(default=0, ge=-(1 << 31), lt=1 << 31)
 
     def resolve(
-        self, defaults: Mapping[str, Any], eos_ids: Iterable[int], vocab_size: int, room: int, grammar: str | None
+        self, defaults: Mapping[str, Any], eos_ids: Iterable[int], vocab_size: int, grammar: str | None
     ) -> Sampling:
-        """`room` is the number of tokens that the context leaves."""
+        """What all of a request's prompts share. Each still needs its `max_tokens` and `seed`."""
         check_ids(self.stop_token_ids, vocab_size, "stop_token_ids")
         check_ids(self.logit_bias, vocab_size, "logit_bias")
-        max_tokens = room if self.max_tokens is None else self.max_tokens
-        if self.min_tokens > max_tokens:
-            raise RequestError(f"min_tokens is more than the {max_tokens} tokens allowed.", "min_tokens")
         if grammar and (self.min_tokens or self.ignore_eos):
             param = "min_tokens" if self.min_tokens else "ignore_eos"
             raise RequestError(f"{param} cannot be used with a constraint, which decides when to end.", param)
@@ -81,8 +88,7 @@ class SamplingParams(BaseModel):
             name: default if (given := getattr(self, name)) is None else given for name, default in defaults.items()
         }
         return Sampling(
-            max_tokens=max_tokens,
-            seed=secrets.randbits(63) if self.seed is None else self.seed,
+            max_tokens=0,
             presence_penalty=self.presence_penalty,
             frequency_penalty=self.frequency_penalty,
             logit_bias=self.logit_bias,
@@ -103,6 +109,10 @@ def check_ids(ids: Iterable[int], vocab_size: int, param: str) -> None:
 def model_defaults(checkpoint: Checkpoint) -> dict[str, Any]:
     config = checkpoint.read_json("generation_config.json")
     given = {name: config[name] for name in MODEL_DEFAULTS if config.get(name) is not None}
+    if (samples := config.get("do_sample")) not in (None, True, False):
+        raise OctavoError(f"generation_config.json of {checkpoint.name}: do_sample must be true or false.")
+    if samples is not None and not samples:
+        given["temperature"] = 0.0
     try:
         return MODEL_DEFAULTS | SamplingParams(**given).model_dump(exclude_unset=True)
     except ValidationError as error:

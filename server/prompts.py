@@ -1,7 +1,10 @@
 """Turns what a caller asks into checked jobs for the engine. It keeps no state, so threads may call it."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import secrets
+import sys
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ..configs.checkpoint import Checkpoint
@@ -9,6 +12,7 @@ from ..configs.errors import RequestError
 from ..configs.sampling import Sampling
 from ..configs.settings import EngineSettings
 from .constraints import constraint_rule, grammar
+from .markers import Markers
 from .params import SamplingParams, check_ids, model_defaults
 from .protocol import Conversation
 from .reply import END_THINK, THINK, ReplyShape
@@ -16,17 +20,28 @@ from .template import ChatTemplate
 from .tokenizer import Tokenizer
 from .tool_calls import spell
 
+MAX_PROMPT_TOKENS = 1 << 22  # of all of a request's prompts
+
 
 @dataclass(frozen=True, slots=True)
 class Job:
     """One prompt, and how its choices are made and read."""
 
-    ids: list[int]
+    ids: Sequence[int]  # an array, at 4 bytes a token here and in the engine
     text: str | None
     params: SamplingParams
     sampling: Sampling
+    stops: Markers | None
     hidden: frozenset[int]  # tokens that add no text
     shape: ReplyShape | None  # None if a reply is all content
+
+
+def held_bytes(jobs: Sequence[Job]) -> int:
+    """About what one request's jobs keep in this process. They share all but their prompts."""
+    params, sampling = jobs[0].params, jobs[0].sampling
+    texts = [sampling.grammar, *params.stop, *params.stop, *(job.text for job in jobs)]  # `Markers` has a copy
+    numbers = len(sampling.logit_bias) + len(sampling.stop_ids)
+    return sum(map(sys.getsizeof, texts)) + 100 * numbers + 4 * sum(len(job.ids) for job in jobs)
 
 
 class Prompter:
@@ -43,11 +58,19 @@ class Prompter:
         self.template = ChatTemplate(self.tokenizer, chat_template, tool_format)
         self.defaults = model_defaults(checkpoint)
 
-    def completion(self, prompt: str | Sequence[int], params: SamplingParams, add_special_tokens: bool = True) -> Job:
-        text = prompt if isinstance(prompt, str) else None
-        ids = self._encode(prompt, add_special_tokens, "prompt") if isinstance(prompt, str) else list(prompt)
+    def completion(self, prompt: str | Sequence[int], params: SamplingParams) -> Job:
+        return self.completions([prompt], params)[0]
+
+    def completions(
+        self, prompts: Iterable[str | Sequence[int]], params: SamplingParams, add_special_tokens: bool = True
+    ) -> list[Job]:
+        """The jobs share one grammar, `logit_bias` and set of stops, which are checked once."""
+        encoded = (
+            (self._encode(prompt, add_special_tokens, "prompt"), prompt) if isinstance(prompt, str) else (prompt, None)
+            for prompt in prompts
+        )
         rule = constraint_rule(params.structured_outputs)
-        return self._job(ids, text, params, {"start": rule} if rule else {}, None, "prompt")
+        return list(self._jobs(encoded, params, {"start": rule} if rule else {}, None, "prompt"))
 
     def chat(self, conversation: Conversation, params: SamplingParams) -> Job:
         functions, forced, parallel = _callable_functions(conversation)
@@ -71,7 +94,8 @@ class Prompter:
         thinking = opened or (None if self.template.may_think and not rules else False)
         tools = self.template.tool_format if functions else None
         shape = ReplyShape(thinking, tools, [function["name"] for function in functions], parallel)
-        return self._job(ids, text, params, rules, shape if tools or thinking is not False else None, "messages")
+        shape = shape if tools or thinking is not False else None
+        return next(self._jobs([(ids, text)], params, rules, shape, "messages"))
 
     def render(self, conversation: Conversation) -> str:
         shown = [] if conversation.tool_choice == "none" else conversation.tools
@@ -90,27 +114,40 @@ class Prompter:
             raise self._too_long("the prompt is longer", param)
         return self.tokenizer.encode(text, add_special_tokens)
 
-    def _job(
+    def _jobs(
         self,
-        ids: list[int],
-        text: str | None,
+        prompts: Iterable[tuple[Sequence[int], str | None]],
         params: SamplingParams,
         rules: dict[str, str],
         shape: ReplyShape | None,
         param: str,
-    ) -> Job:
-        if not ids:
-            raise RequestError("The prompt has no tokens.", param)
-        room = self.max_model_len - len(ids)
-        if room < (wanted := 1 if params.max_tokens is None else params.max_tokens):
-            raise self._too_long(f"the prompt has {len(ids)} and the output needs {wanted}", param)
-        check_ids(ids, self.vocab_size, param)
-        sampling = params.resolve(self.defaults, self.tokenizer.eos_ids, self.vocab_size, room, grammar(rules) or None)
+    ) -> Iterator[Job]:
+        shared = params.resolve(self.defaults, self.tokenizer.eos_ids, self.vocab_size, grammar(rules) or None)
+        stops = Markers(params.stop) if any(params.stop) else None
         hidden = self.tokenizer.special_ids if params.skip_special_tokens else frozenset()
         if shape:
             markers = [THINK, END_THINK, *(shape.tools.markers if shape.tools else ())]
             hidden -= {self.tokenizer.added.get(marker) for marker in markers}
-        return Job(ids, text, params, sampling, hidden, shape)
+        total = 0
+        for ids, text in prompts:
+            max_tokens = self._max_tokens(len(ids), params, param)
+            if (total := total + len(ids)) > MAX_PROMPT_TOKENS:
+                raise RequestError(f"The prompts have more than {MAX_PROMPT_TOKENS} tokens in all.", param)
+            check_ids(ids, self.vocab_size, param)
+            seed = secrets.randbits(63) if params.seed is None else params.seed
+            sampling = replace(shared, max_tokens=max_tokens, seed=seed)
+            yield Job(array("i", ids), text, params, sampling, stops, hidden, shape)
+
+    def _max_tokens(self, prompt_tokens: int, params: SamplingParams, param: str) -> int:
+        if not prompt_tokens:
+            raise RequestError("The prompt has no tokens.", param)
+        room = self.max_model_len - prompt_tokens
+        if room < (wanted := 1 if params.max_tokens is None else params.max_tokens):
+            raise self._too_long(f"the prompt has {prompt_tokens} and the output needs {wanted}", param)
+        max_tokens = room if params.max_tokens is None else params.max_tokens
+        if params.min_tokens > max_tokens:
+            raise RequestError(f"min_tokens is more than the {max_tokens} tokens allowed.", "min_tokens")
+        return max_tokens
 
     def _too_long(self, excess: str, param: str) -> RequestError:
         """LiteLLM and others know this error by its first words."""

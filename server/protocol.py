@@ -10,6 +10,8 @@ MAX_CHOICES = 1024  # prompts times n
 MAX_MESSAGES = 16384
 MAX_TOOLS = 512
 LENGTH_NAMES = AliasChoices("max_completion_tokens", "max_tokens")
+WRAPPER_KEYS = {"name", "description", "strict", "schema"}
+INPUTS = {"prompt", "messages", "tools", "tool_choice", "chat_template_kwargs", "response_format", "structured_outputs"}
 
 # Fields of OpenAI's or vLLM's that would change the output, with a value that does not.
 UNSUPPORTED: dict[str, Any] = {
@@ -114,13 +116,29 @@ class Conversation(Wire):
     continue_final_message: bool = False
 
 
-class JsonSchema(Wire):
-    json_schema: dict[str, Any] = Field(default={}, alias="schema")
-
-
 class ResponseFormat(Wire):
     type: Literal["text", "json_object", "json_schema"]
-    json_schema: JsonSchema | None = None
+    json_schema: dict[str, Any] | None = Field(
+        default=None, description="A `schema` with its `name`, `description` and `strict`, or the schema itself."
+    )
+    beside: dict[str, Any] | None = Field(default=None, alias="schema")
+
+    def constraint(self) -> StructuredOutputs:
+        """OpenAI wraps the schema. Clients of other servers put it directly in `json_schema`, or beside `type`."""
+        wrapper = self.json_schema or {}
+        schema = wrapper.get("schema")
+        if schema is None:
+            schema = {key: value for key, value in wrapper.items() if key not in WRAPPER_KEYS}
+        if not isinstance(schema, dict):
+            raise ValueError("response_format.json_schema.schema must be an object")
+        if schema and self.beside and schema != self.beside:
+            raise ValueError("response_format has two schemas")
+        if self.type == "json_schema" and self.json_schema is None and self.beside is None:
+            raise ValueError("response_format needs a json_schema")
+        schema = schema or self.beside or {}
+        if self.type == "json_object" and not schema:
+            return StructuredOutputs(json_object=True)
+        return StructuredOutputs(json=schema)
 
 
 class StreamOptions(Wire):
@@ -159,13 +177,12 @@ class GenerationRequest(SamplingParams, Named):
         if self.response_format and self.response_format.type != "text":
             if self.structured_outputs:
                 raise ValueError("Give either response_format or structured_outputs")
-            if self.response_format.type == "json_object":
-                self.structured_outputs = StructuredOutputs(json_object=True)
-            elif self.response_format.json_schema:
-                self.structured_outputs = StructuredOutputs(json=self.response_format.json_schema.json_schema)
-            else:
-                raise ValueError("response_format needs a json_schema")
+            self.structured_outputs = self.response_format.constraint()
         return self
+
+    def drop_inputs(self) -> None:
+        """Once its jobs are made. A request may stay open for long, and these fields can be most of 16 MiB."""
+        vars(self).update(dict.fromkeys(INPUTS & vars(self).keys()))
 
 
 def _prompt_kind(prompt: Any) -> str:

@@ -1,9 +1,10 @@
 """Splits a chat reply into reasoning, content and tool calls, as it arrives."""
 
+import functools
 from collections.abc import Collection
 from typing import NamedTuple
 
-from .markers import MarkerScanner
+from .markers import Markers, MarkerScanner
 from .tool_calls import ToolCall, ToolFormat
 
 THINK, END_THINK = "<think>", "</think>"
@@ -25,6 +26,11 @@ class ReplyParts(NamedTuple):
     calls: list[ToolCall]
 
 
+@functools.cache
+def _marker(text: str) -> Markers:
+    return Markers([text])
+
+
 class ReplyParser:
     """Gives the same parts however the text is cut. Calls come at the end, because only then is it
     known whether they are whole; text that turns out to be no call is content."""
@@ -32,16 +38,20 @@ class ReplyParser:
     def __init__(self, shape: ReplyShape) -> None:
         self._shape = shape
         self._thinking = shape.thinking
-        self._thought_end = MarkerScanner([END_THINK])
-        self._opener = MarkerScanner([shape.tools.opener] if shape.tools and shape.tools.opener else [])
+        self._thought_end = MarkerScanner(_marker(END_THINK))
+        self._opener = MarkerScanner(_marker(shape.tools.opener if shape.tools else ""))
         self._may_call_unmarked = bool(shape.tools and not shape.tools.opener)
         self._after_thought = False
-        self._undecided = ""
+        self._undecided: list[str] = []  # white space, then perhaps the start of a marker
         self._calls: list[str] | None = None  # the text from the first call on
 
     def feed(self, text: str, last: bool) -> ReplyParts:
         reasoning = ""
-        text, self._undecided = self._undecided + text, ""
+        if self._undecided:
+            if not (last or text.strip()):  # it is not read again for each piece of white space
+                self._undecided.append(text)
+                return ReplyParts("", "", [])
+            text, self._undecided = "".join(self._undecided) + text, []
         if self._thinking is None:
             if not last and THINK.startswith(text.lstrip()):
                 return self._wait(text, reasoning)
@@ -73,7 +83,7 @@ class ReplyParser:
         return ReplyParts(reasoning, content + self._opener.held + rest, calls)
 
     def _wait(self, text: str, reasoning: str) -> ReplyParts:
-        self._undecided = text
+        self._undecided = [text]
         return ReplyParts(reasoning, "", [])
 
     def _read_calls(self, text: str) -> tuple[list[ToolCall], str]:

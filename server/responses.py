@@ -1,10 +1,10 @@
 """Writes deltas as OpenAI-style responses and stream events."""
 
-import asyncio
 import functools
+import itertools
 import secrets
 import time
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import Any
 
 from pydantic_core import to_json
@@ -18,6 +18,8 @@ from .tokenizer import Tokenizer, utf8_decoder
 LOGPROB_FLOOR = -9999.0
 INLINE_TOKENS = 256
 MAX_ECHOED = 1 << 22
+MAX_ECHOED_BYTES = 1 << 25
+VALUE_BYTES = 32  # about what a token or an alternative takes in a response
 QUIET_SECONDS = 2  # a tool call is held until it is whole, and proxies close a stream that stays silent
 
 
@@ -26,11 +28,34 @@ def encode(value: Any) -> bytes:
     return to_json(value, ensure_ascii=True)
 
 
-class Writer:
-    """One request's response."""
+def echoed_bytes(request: GenerationRequest, jobs: list[Job], tokenizer: Tokenizer) -> int:
+    """About what the prompts take in the response. They are repeated for each choice and alternative, so a small
+    request can ask for gigabytes, and is refused."""
+    values = sum(_repeats(request, job) for job in jobs) * request.n * (1 + (request.prompt_logprobs or 0))
+    if values > MAX_ECHOED:
+        raise RequestError(f"The response would repeat prompt tokens more than {MAX_ECHOED} times.", "n")
+    text = sum(tokenizer.text_bytes(job.ids) for job in jobs) * request.n if request.echo else 0
+    if text > MAX_ECHOED_BYTES:
+        raise RequestError(f"The response would repeat more than {MAX_ECHOED_BYTES >> 20} MiB of prompts.", "n")
+    return values * VALUE_BYTES + text
 
-    def __init__(self, request: GenerationRequest, tokenizer: Tokenizer, model: str, request_id: str) -> None:
-        self._request, self._tokenizer = request, tokenizer
+
+def _repeats(request: GenerationRequest, job: Job) -> int:
+    return len(job.ids) if request.echo or request.return_token_ids else 0
+
+
+class Writer:
+    """One request's response. `in_thread` takes a size in bytes, and the work that writes them."""
+
+    def __init__(
+        self,
+        request: GenerationRequest,
+        tokenizer: Tokenizer,
+        model: str,
+        request_id: str,
+        in_thread: Callable[[int, Callable[[], bytes]], Awaitable[bytes]],
+    ) -> None:
+        self._request, self._tokenizer, self._in_thread = request, tokenizer, in_thread
         self._chat = isinstance(request, ChatRequest)
         self._choice = self._chat_choice if self._chat else self._text_choice
         self._every_token = request.logprobs is not None or request.return_token_ids
@@ -48,16 +73,11 @@ class Writer:
         deltas = await generation.read()
         write = self._stream_events if self._request.stream else functools.partial(self._body, generation)
         if self._every_token or self._request.echo:
-            tokens = sum(len(delta.ids) + delta.first * self._repeats(delta.choice.job) for delta in deltas)
+            tokens = sum(len(delta.ids) + delta.first * _repeats(self._request, delta.choice.job) for delta in deltas)
             if tokens > INLINE_TOKENS:
-                return await asyncio.to_thread(write, deltas)
+                size = tokens * (1 + (self._request.logprobs or 0)) * VALUE_BYTES
+                return await self._in_thread(size, lambda: write(deltas))
         return write(deltas)
-
-    def check_size(self, jobs: list[Job]) -> None:
-        """Prompts are repeated for each choice and alternative, so a small request can ask for gigabytes."""
-        request = self._request
-        if sum(map(self._repeats, jobs)) * request.n * (1 + (request.prompt_logprobs or 0)) > MAX_ECHOED:
-            raise RequestError(f"The response would repeat prompt tokens more than {MAX_ECHOED} times.", "n")
 
     def opening(self) -> bytes:
         """The OpenAI SDK needs every choice's role, in order, before any content."""
@@ -67,9 +87,6 @@ class Writer:
     def closing(self, generation: Generation) -> bytes:
         usage = b'%s],"usage":%s}\n\n' % (self._event_head, _usage(generation))
         return usage * self._request.stream_options.include_usage + b"data: [DONE]\n\n"
-
-    def _repeats(self, job: Job) -> int:
-        return len(job.ids) if self._request.echo or self._request.return_token_ids else 0
 
     def _body(self, generation: Generation, deltas: list[Delta]) -> bytes:
         choices = b",".join(encode(self._choice(delta)) for delta in deltas)
@@ -93,7 +110,7 @@ class Writer:
         choice = {"index": delta.choice.index, **fields, "finish_reason": delta.finish_reason}
         if self._request.return_token_ids:
             choice["token_ids"] = delta.ids
-            choice["prompt_token_ids"] = delta.choice.job.ids if delta.first else None
+            choice["prompt_token_ids"] = list(delta.choice.job.ids) if delta.first else None
         return choice
 
     def _chat_choice(self, delta: Delta) -> dict[str, Any]:
@@ -113,10 +130,10 @@ class Writer:
             ]
         logprobs = None
         if self._request.logprobs is not None:
-            entries = [
+            entries = (  # `encode` takes them one at a time: all at once would take ten times their JSON
                 self._chat_entry(id, logprob) | {"top_logprobs": [self._chat_entry(*other) for other in top]}
                 for id, logprob, top in scored(delta.ids, delta.logprobs)
-            ]
+            )
             logprobs = {"content": entries, "refusal": None}
         return self._common(delta, {"delta" if stream else "message": message, "logprobs": logprobs})
 
@@ -130,13 +147,18 @@ class Writer:
         echoed, offsets = self._echo(choice.job) if echo else ("", [])
         if self._request.logprobs is None:
             return self._common(delta, {"text": echoed + text, "logprobs": None})
-        ids = choice.job.ids if echo else []
-        tokens = [*scored(ids[1:], choice.prompt.logprobs), *scored(delta.ids, delta.logprobs)]
+        ids = list(choice.job.ids) if echo else []
+
+        def column(value: Callable[[Scored], Any]) -> Iterator[Any]:
+            yield from [None] * echo
+            prompt = scored(ids[1:], choice.prompt.logprobs if echo else [])
+            yield from map(value, itertools.chain(prompt, scored(delta.ids, delta.logprobs)))
+
         start = self._echoed.setdefault(choice.index, len(echoed))
         logprobs = {
             "tokens": list(map(self._tokenizer.label, ids + delta.ids)),
-            "token_logprobs": [None] * echo + [max(LOGPROB_FLOOR, token.logprob) for token in tokens],
-            "top_logprobs": [None] * echo + list(map(self._alternatives, tokens)),
+            "token_logprobs": column(lambda token: max(LOGPROB_FLOOR, token.logprob)),
+            "top_logprobs": column(self._alternatives),
             "text_offset": offsets + [start + offset for offset in delta.offsets],
         }
         return self._common(delta, {"text": echoed + text, "logprobs": logprobs})

@@ -2,10 +2,12 @@
 
 import asyncio
 import base64
+import functools
 import hashlib
 import re
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,13 +17,12 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from ..configs.errors import OctavoError, RequestError, ServerError
-from ..configs.server import ServerSettings
-from .bodies import Result, read_body
-from .delivery import Delivery
+from .delivery import Delivery, Whole
 from .dispatcher import Dispatcher
 from .failures import handle
+from .intake import Intake
 from .params import check_ids, request_error
-from .prompts import Job
+from .prompts import Job, held_bytes
 from .protocol import (
     ChatRequest,
     CompletionRequest,
@@ -31,9 +32,12 @@ from .protocol import (
     TokenizeChat,
     TokenizeText,
 )
-from .responses import Writer, encode
+from .responses import Writer, echoed_bytes, encode
+from .threads import Result
 
+INLINE_PROMPTS = 32
 MAX_TOKENIZED = 1 << 20
+MAX_DETOKENIZED_BYTES = 16 << 20
 BODIES = {
     "/v1/completions": CompletionRequest,
     "/v1/chat/completions": ChatRequest,
@@ -47,10 +51,10 @@ Body = TypeVar("Body", bound=Named)
 class Api:
     """Routes read their own bodies, to bound them and to keep large ones off the event loop."""
 
-    def __init__(self, settings: ServerSettings, dispatcher: Dispatcher) -> None:
+    def __init__(self, intake: Intake, dispatcher: Dispatcher) -> None:
         self.loaded = asyncio.Event()
         self._name = dispatcher.name
-        self._queue_limit = settings.max_queued_seqs
+        self._intake = intake
         self._dispatcher, self._prompter = dispatcher, dispatcher.prompter
         self._created = int(time.time())
         self.app = FastAPI(title="Octavo", docs_url=None, redoc_url=None, redirect_slashes=False)
@@ -70,7 +74,7 @@ class Api:
             self.app.add_api_route(path, route, methods=[method])
         for kind in (OctavoError, HTTPException, ClientDisconnect, Exception):
             self.app.add_exception_handler(kind, handle)
-        self._bare_openapi, self.app.openapi = self.app.openapi, self._openapi
+        self._bare_openapi, self.app.openapi = self.app.openapi, functools.cache(self._openapi)
 
     async def health(self) -> Response:
         if not self.loaded.is_set():
@@ -90,7 +94,7 @@ class Api:
     async def complete(self, request: Request) -> Response:
         def prepare(data: Any) -> tuple[GenerationRequest, list[Job]]:
             body = self._validate(CompletionRequest, data)
-            return body, [self._prompter.completion(each, body, body.add_special_tokens) for each in body.prompts]
+            return body, self._prompter.completions(body.prompts, body, body.add_special_tokens)
 
         return await self._generate(request, prepare)
 
@@ -102,27 +106,30 @@ class Api:
         return await self._generate(request, prepare)
 
     async def tokenize(self, request: Request) -> Response:
-        def answer(data: Any) -> Response:
+        def answer(data: Any) -> bytes:
             if isinstance(data, dict) and data.get("messages") is not None:
                 text, special = self._prompter.render(self._validate(TokenizeChat, data)), False
             else:
                 body = self._validate(TokenizeText, data)
                 text, special = body.prompt, body.add_special_tokens
             tokenizer = self._prompter.tokenizer
-            if len(text) > 4 * MAX_TOKENIZED or len(ids := tokenizer.encode(text, special)) > MAX_TOKENIZED:
+            too_long = len(text) > 4 * MAX_TOKENIZED or tokenizer.exceeds(text, MAX_TOKENIZED)
+            if too_long or len(ids := tokenizer.encode(text, special)) > MAX_TOKENIZED:
                 raise RequestError(f"The text is over {MAX_TOKENIZED} tokens or {4 * MAX_TOKENIZED} characters.")
-            return _json({"count": len(ids), "max_model_len": self._prompter.max_model_len, "tokens": ids})
+            return encode({"count": len(ids), "max_model_len": self._prompter.max_model_len, "tokens": ids})
 
-        return await self._read(request, answer)
+        return Whole(await self._read(request, answer), functools.partial(self._intake.count, request))
 
     async def detokenize(self, request: Request) -> Response:
-        def answer(data: Any) -> Response:
+        def answer(data: Any) -> bytes:
             if len(ids := self._validate(DetokenizeRequest, data).tokens) > MAX_TOKENIZED:
                 raise RequestError(f"There are more than {MAX_TOKENIZED} tokens.", "tokens")
             check_ids(ids, self._prompter.vocab_size, "tokens")
-            return _json({"prompt": self._prompter.tokenizer.decode(ids)})
+            if self._prompter.tokenizer.text_bytes(ids) > MAX_DETOKENIZED_BYTES:
+                raise RequestError(f"The text would be over {MAX_DETOKENIZED_BYTES >> 20} MiB.", "tokens")
+            return encode({"prompt": self._prompter.tokenizer.decode(ids)})
 
-        return await self._read(request, answer)
+        return Whole(await self._read(request, answer), functools.partial(self._intake.count, request))
 
     async def reset_prefix_cache(self, request: Request) -> Response:
         await self._serving()
@@ -153,7 +160,7 @@ class Api:
 
     async def _read(self, request: Request, work: Callable[[Any], Result]) -> Result:
         await self._serving()
-        return await read_body(request, work)
+        return await self._intake.read(request, work, _has_many_prompts)
 
     def _validate(self, schema: type[Body], data: Any) -> Body:
         try:
@@ -171,21 +178,23 @@ class Api:
         card = {"id": self._name, "object": "model", "created": self._created, "owned_by": "octavo"}
         return card | {"max_model_len": self._prompter.max_model_len}
 
-    def _check_room(self, choices: int) -> None:
-        held = self._dispatcher.open_choices
-        if held and held + choices > self._dispatcher.info.max_num_seqs + self._queue_limit:
-            raise ServerError("The queue is full. Try again shortly.", 429, "queue_full")
-
     async def _generate(
         self, request: Request, prepare: Callable[[Any], tuple[GenerationRequest, list[Job]]]
     ) -> Response:
-        arrival = time.monotonic()
-        self._check_room(1)
-        body, jobs = await self._read(request, prepare)
-        self._check_room(len(jobs) * body.n)
-        writer = Writer(body, self._prompter.tokenizer, self._name, request.state.id)
-        writer.check_size(jobs)
-        return Delivery(self._dispatcher, jobs, body.stream, arrival, writer)
+        arrival, tenant = time.monotonic(), request.state.tenant
+        intake, tokenizer = self._intake, self._prompter.tokenizer
+
+        def prepare_and_weigh(data: Any) -> tuple[GenerationRequest, list[Job], int]:
+            body, jobs = prepare(data)
+            body.drop_inputs()
+            jobs = jobs if body.echo else [replace(job, text=None) for job in jobs]
+            return body, jobs, held_bytes(jobs) + echoed_bytes(body, jobs, tokenizer)
+
+        intake.sequences.check(tenant, 1)
+        body, jobs, size = await self._read(request, prepare_and_weigh)
+        intake.admit(request, len(jobs) * body.n, size)
+        writer = Writer(body, tokenizer, self._name, request.state.id, functools.partial(intake.threads.run, tenant))
+        return Delivery(self._dispatcher, jobs, body.stream, arrival, writer, functools.partial(intake.count, request))
 
     def _openapi(self) -> dict[str, Any]:
         document = self._bare_openapi()
@@ -198,6 +207,12 @@ class Api:
             content = {"application/json": {"schema": schema}}
             document["paths"][path]["post"]["requestBody"] = {"required": True, "content": content}
         return document
+
+
+def _has_many_prompts(data: Any) -> bool:
+    """A small body has room for a thousand, and each is tokenized and checked on its own."""
+    prompts = data.get("prompt") if isinstance(data, dict) else None
+    return isinstance(prompts, list) and len(prompts) > INLINE_PROMPTS and not isinstance(prompts[0], int)
 
 
 def _json(value: Any) -> Response:

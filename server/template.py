@@ -4,6 +4,7 @@ import contextlib
 import copy
 import hashlib
 import inspect
+import itertools
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -11,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
-from pydantic_core import from_json
 
 from ..configs.errors import OctavoError, RequestError
+from .template_inputs import check_levels, check_repeats, parse_arguments
 from .tokenizer import Tokenizer
 from .tool_calls import FORMATS, ToolCall, format_of
 
@@ -52,8 +53,10 @@ class ChatTemplate:
         if len(renderings) == 1:
             raise OctavoError(f"The chat template {file} leaves out the user's message. Is it the right file?")
         self._shows_tools = self._shows("PROBE_TOOL", [PROBE_QUESTION])
+        asked_twice = [PROBE_QUESTION, {"role": "assistant", "content": "!"}, PROBE_QUESTION]
+        self._repeats_tools = self._shows("PROBE_TOOL", asked_twice) > self._shows_tools
         # Most templates take a call's arguments as an object, and DeepSeek's as a string.
-        self._parses_arguments = self._shows('"PROBE_CALL": 1', _parse_arguments(copy.deepcopy(PROBE_EXCHANGE)))
+        self._parses_arguments = self._shows('"PROBE_CALL": 1', parse_arguments(copy.deepcopy(PROBE_EXCHANGE)))
         self._shows_calls = self._parses_arguments or self._shows("PROBE_CALL", PROBE_EXCHANGE)
 
     def render(
@@ -69,7 +72,11 @@ class ChatTemplate:
             raise RequestError("This model has no chat template. Give one with --chat-template.", "messages")
         if reserved := self._reserved & (variables or {}).keys():
             raise RequestError(f"chat_template_kwargs cannot set {min(reserved)}.", "chat_template_kwargs")
+        check_levels(tools or (), "tools")
+        check_levels((variables or {}).values(), "chat_template_kwargs")
         messages = self._adapt_calls(list(messages)) if self._shows_calls else self._spell_calls(messages)
+        if tools and self._repeats_tools:
+            check_repeats(messages, tools)
         if tools and not self._shows_tools:
             messages, tools = self._describe(tools, messages), None
         try:
@@ -91,10 +98,11 @@ class ChatTemplate:
             self._pretrained.apply_chat_template(messages, tools, chat_template=template, tokenize=False, **options)
         )
 
-    def _shows(self, text: str, messages: list[Message]) -> bool:
+    def _shows(self, text: str, messages: list[Message]) -> int:
+        """How many times."""
         with contextlib.suppress(Exception):
-            return text in self._apply(messages, [PROBE_TOOL])
-        return False
+            return self._apply(messages, [PROBE_TOOL]).count(text)
+        return 0
 
     def _adapt_calls(self, messages: list[Message]) -> list[Message]:
         if self.format_name.startswith("mistral"):
@@ -105,24 +113,26 @@ class ChatTemplate:
                     message["tool_call_id"] = _nine_characters(message["tool_call_id"])
         if self.format_name == "llama3_json":  # its template takes one call a message
             messages = [
-                message | {"tool_calls": [call]} if call else message
+                ({"role": message["role"], "content": ""} if index else message) | {"tool_calls": [call]}
+                if call
+                else message
                 for message in messages
-                for call in message.get("tool_calls", [None])
+                for index, call in enumerate(message.get("tool_calls", [None]))
             ]
-        return _parse_arguments(messages) if self._parses_arguments else messages
+        return parse_arguments(messages) if self._parses_arguments else messages
 
     def _spell_calls(self, messages: Sequence[Message]) -> list[Message]:
         """Writes calls and their results into the text of plain turns."""
-        spelled: list[Message] = []
-        for index, message in enumerate(messages):
+        for message in messages:
             if calls := message.pop("tool_calls", None):
                 message["content"] += self.tool_format.write([ToolCall(**call["function"]) for call in calls])
-            if message["role"] == "tool":
-                result = f"<tool_response>\n{message['content']}\n</tool_response>"
-                if index and messages[index - 1]["role"] == "tool":
-                    result = f"{spelled.pop()['content']}\n{result}"
-                message = {"role": "user", "content": result}
-            spelled.append(message)
+        spelled: list[Message] = []
+        for are_results, run in itertools.groupby(messages, lambda message: message["role"] == "tool"):
+            if are_results:
+                results = (f"<tool_response>\n{message['content']}\n</tool_response>" for message in run)
+                spelled.append({"role": "user", "content": "\n".join(results)})
+            else:
+                spelled += run
         return spelled
 
     def _describe(self, tools: list[dict[str, Any]], messages: list[Message]) -> list[Message]:
@@ -138,14 +148,6 @@ def _read(file: str) -> str:
         return Path(file).expanduser().read_text(encoding="utf-8-sig")
     except (OSError, ValueError) as error:
         raise OctavoError(f"Cannot read the chat template: {error}") from None
-
-
-def _parse_arguments(messages: list[Message]) -> list[Message]:
-    for message in messages:
-        for call in message.get("tool_calls", ()):
-            with contextlib.suppress(ValueError):  # arguments that were cut off, even inside a character, stay text
-                call["function"]["arguments"] = from_json(call["function"]["arguments"] or "{}")
-    return messages
 
 
 def _nine_characters(call_id: str) -> str:

@@ -3,7 +3,7 @@
 import codecs
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from tokenizers import decoders
 from transformers import PreTrainedTokenizerFast
@@ -12,7 +12,10 @@ from ..configs.checkpoint import Checkpoint
 from ..configs.errors import OctavoError, RequestError
 from ..configs.vocabulary import BYTE_OF, SYNTHETIC_TEMPLATE, synthetic_tokenizer
 
-CHARACTERS_A_TOKEN = 6  # more than most text takes
+BYTES_A_TOKEN = 6  # more than most text takes
+MAX_WASTED_TOKENS = 1 << 19  # what `exceeds` may leave uncounted. A token takes 300 bytes while it is made.
+SLICE_CHARACTERS = 1 << 15
+TOKENS_A_CUT = 64  # more than a cut through a word or a marker adds
 
 
 def utf8_decoder() -> codecs.IncrementalDecoder:
@@ -56,13 +59,22 @@ class Tokenizer:
         return ids
 
     def exceeds(self, text: str, limit: int) -> bool:
-        """Whether a part of the text is already over `limit` tokens. The cost follows the limit."""
-        size = CHARACTERS_A_TOKEN * (limit + 64)  # a cut through a word adds a few tokens
-        while 2 * size < len(text):
-            if len(self.encode(text[:size], False)) > limit + 64:
+        """True only if the text has more than `limit` tokens; if False, it has few enough to encode at once.
+        Slices are counted, in little memory, for as long as the rest could hold too many at one token a byte."""
+        affordable = limit + min(BYTES_A_TOKEN * limit, MAX_WASTED_TOKENS)
+        counted, uncounted_bytes = 0, len(text.encode(errors="replace"))
+        for cuts, start in enumerate(range(0, len(text), SLICE_CHARACTERS), 1):
+            if counted + uncounted_bytes <= affordable:
+                break
+            part = text[start : start + SLICE_CHARACTERS]
+            counted += len(self.encode(part, False))
+            uncounted_bytes -= len(part.encode())
+            if counted > limit + TOKENS_A_CUT * cuts:
                 return True
-            size *= 2
         return False
+
+    def text_bytes(self, ids: Iterable[int]) -> int:
+        return sum(map(len, map(self.piece, ids)))
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._backend.decode_batch([ids], skip_special_tokens=False)[0]

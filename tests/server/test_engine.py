@@ -18,6 +18,7 @@ from octavo import LLM, OctavoError, SamplingParams
 from support.serving import OCTAVO, Server, ended, environment, until
 
 FRANCE = [{"role": "user", "content": "What is the capital of France?"}]
+SEVEN = {"type": "object", "properties": {"a": {"const": 7}}, "required": ["a"], "additionalProperties": False}
 
 
 @pytest.fixture(scope="module")
@@ -130,6 +131,22 @@ def test_structured_output(real, chat):
     assert re.fullmatch(r"\d{3}-\d{2}", digits) and "invalid regex" in refusal and choice in ("oui", "non")
 
 
+@pytest.mark.parametrize(
+    ("response_format", "answer"),
+    [
+        ({"type": "json_schema", "json_schema": {"name": "n", "schema": SEVEN}}, {"a": 7}),
+        ({"type": "json_schema", "json_schema": SEVEN}, {"a": 7}),
+        ({"type": "json_schema", "json_schema": {"name": "n", "strict": True} | SEVEN}, {"a": 7}),
+        ({"type": "json_schema", "json_schema": {"const": None}}, None),
+        ({"type": "json_schema", "schema": SEVEN}, {"a": 7}),
+        ({"type": "json_object", "schema": SEVEN}, {"a": 7}),
+        ({"type": "json_object", "json_schema": {"schema": SEVEN}}, {"a": 7}),
+    ],
+)
+def test_a_schema_is_enforced_wherever_clients_put_it(chat, response_format, answer):
+    assert json.loads(chat(max_tokens=20, response_format=response_format).choices[0].message.content) == answer
+
+
 def test_a_forced_call_and_its_result(real, chat):
     tools = [openai.pydantic_function_tool(Capital)]
     options = {"model": "m", "messages": FRANCE, "tools": tools, "temperature": 0}
@@ -179,7 +196,7 @@ def test_a_script_with_no_main_guard_and_octavo_generate_agree(tiny, tmp_path):
 
 def test_llm(tiny, tmp_path):
     model = shutil.copytree(tiny("llama"), tmp_path / "model")
-    (model / "generation_config.json").write_text('{"temperature": 0.0, "do_sample": true}')
+    (model / "generation_config.json").write_text('{"temperature": 2.0, "do_sample": false}')
     others = set(psutil.Process().children())
     with LLM(model, load_format="dummy", kv_cache_tokens=512) as llm:
         [engine] = set(psutil.Process().children()) - others

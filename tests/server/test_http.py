@@ -96,6 +96,8 @@ BAD_FIELDS = [
     ({"best_of": 2}, "best_of"),
     ({"use_beam_search": True}, "use_beam_search"),
     ({"response_format": {"type": "json_schema"}}, "json_schema"),
+    ({"response_format": {"type": "json_schema", "json_schema": {"const": 1}, "schema": {"const": 2}}}, "two schemas"),
+    ({"response_format": {"type": "json_schema", "json_schema": {"schema": "{}"}}}, "json_schema.schema"),
     ({"structured_outputs": {"regex": "a", "choice": ["a"]}}, "only one"),
     ({"structured_outputs": {"json": "[1"}}, "JSON"),
     ({"guided_json": '{"maximum": ' + "1" * 5000 + "}"}, "JSON"),

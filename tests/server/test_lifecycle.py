@@ -5,6 +5,7 @@ import json
 import re
 import socket
 import subprocess
+import time
 from pathlib import Path
 
 import psutil
@@ -46,6 +47,32 @@ def test_a_dead_or_stalled_engine_fails_everything(start, then, said):
         assert server.process.wait(30) == 1
         assert said in server.log.splitlines()[-1]
         assert ended(server.engine)
+
+
+@pytest.mark.parametrize("frozen", [True, False], ids=["frozen", "steps and computes nothing"])
+def test_a_stall_is_noticed_though_every_client_gives_up_sooner(start, frozen):
+    def give_up():
+        with contextlib.suppress(ConnectionError), contextlib.closing(server.send(COMPLETIONS, body)):
+            time.sleep(0.3)
+        time.sleep(0.3)
+        return server.process.poll() is not None
+
+    body = {"prompt": "a"} | script("x", stuck=True)
+    with start("--stall-timeout", 1) as server:
+        if frozen:
+            server.engine.suspend()
+        until(give_up, 30)
+        assert server.process.returncode == 1
+        assert "no progress" in server.log.splitlines()[-1]
+        assert ended(server.engine)
+
+
+def test_neither_compiling_nor_idling_is_a_stall(start):
+    with start("--stall-timeout", 1.5) as server:
+        assert server.fetch(COMPLETIONS, {"prompt": "a"} | script("x", compile=3)).json["choices"][0]["text"] == "x"
+        server.fetch("/reset_prefix_cache", method="POST")
+        time.sleep(2)
+        assert server.fetch("/health").status == 200
 
 
 def test_an_engine_in_a_long_step_dies_with_the_front(start):

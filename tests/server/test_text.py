@@ -6,9 +6,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from octavo.configs.checkpoint import Checkpoint
-from octavo.server.markers import MarkerScanner
+from octavo.configs.errors import OctavoError
+from octavo.server.markers import Markers, MarkerScanner
+from octavo.server.params import model_defaults
 from octavo.server.tokenizer import Tokenizer
-from support.serving import SCRIPTED, Server, script, sentencepiece_checkpoint
+from support.serving import SCRIPTED, Server, bare_checkpoint, script, sentencepiece_checkpoint
 from tokenizers import processors
 
 HELLO = [{"role": "user", "content": "hello"}]
@@ -77,7 +79,7 @@ def test_stops(client, say, stop, extra, text, per_step):
 @settings(derandomize=True, max_examples=300, deadline=None)
 @given(st.lists(st.text("ab", min_size=1, max_size=4), min_size=1, max_size=3), st.text("abc", max_size=12))
 def test_the_scanner_agrees_with_searching_every_prefix(markers, text):
-    scanner, sent = MarkerScanner(markers), ""
+    scanner, sent = MarkerScanner(Markers(markers)), ""
     for end, character in enumerate(text, 1):
         safe, found, _ = scanner.feed(character)
         sent += safe
@@ -175,6 +177,20 @@ def test_end_tokens_and_bos_come_from_every_file(tmp_path):
     assert loaded.eos_ids == {2, 7, 8, 9}
     assert loaded.encode("one") == [1, tokenizer.token_to_id("▁one")]
     assert [loaded.encode("<s>one").count(1), loaded.encode("one", False).count(1)] == [1, 0]
+
+
+def test_do_sample_false_is_greedy_unless_the_request_has_a_temperature(tmp_path):
+    def default(**config):
+        (tmp_path / "generation_config.json").write_text(json.dumps({"temperature": 0.6} | config))
+        return model_defaults(Checkpoint("m", tmp_path))["temperature"]
+
+    with pytest.raises(OctavoError, match="do_sample"):
+        default(do_sample="false")
+    assert [default(), *(default(do_sample=value) for value in (True, None, False))] == [0.6, 0.6, 0.6, 0]
+    with Server(bare_checkpoint(tmp_path), "--load-format", "dummy", command=SCRIPTED) as server:
+        for asked, used in (({}, "0.0"), ({"temperature": 0.7}, "0.7")):
+            body = {"prompt": "a"} | asked | script("", report="temperature")
+            assert server.fetch("/v1/completions", body).json["choices"][0]["text"] == used
 
 
 def test_the_real_tokenizer_agrees_with_transformers(smol):

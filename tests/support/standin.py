@@ -2,7 +2,8 @@
 
 A request's `cache_salt` is its script, as JSON. `say` is the tokens or the text to produce, `per_step` how many
 come at once, `pause` the seconds before each step, and `then` what follows them: "stop" (the default), "repeat",
-"error", "die" or "hang". With no script a request repeats its prompt.
+"error", "die" or "hang". It first waits `compile` seconds for its grammar, and with `stuck` it is never computed.
+With `report`, it says that field of its `Sampling`. With no script a request repeats its prompt.
 """
 
 import itertools
@@ -31,11 +32,14 @@ class Scripted:
         self.script = json.loads(request.salt) if request.salt.startswith('{"') else {"then": "repeat"}
         self.then = self.script.get("then", "stop")
         say = self.script.get("say", request.prompt)
+        if "report" in self.script:
+            say = str(getattr(request.sampling, self.script["report"]))
         say = list(say.encode() if isinstance(say, str) else say)
         if self.then == "stop":
             say.append(max(request.sampling.stop_ids))
         self.tokens = itertools.cycle(say) if self.then == "repeat" else iter(say)
-        self.due = time.monotonic() + self.script.get("pause", 0)
+        self.compiled_at = time.monotonic() + self.script.get("compile", 0)
+        self.due = self.compiled_at + self.script.get("pause", 0)
 
     def step(self, outputs):
         id, prompt, sampling = self.request.id, self.request.prompt, self.request.sampling
@@ -87,8 +91,9 @@ class StandIn:
 
     def step(self):
         outputs, now = Outputs(), time.monotonic()
-        self.steps += 1
-        if not (due := [sequence for sequence in self.sequences.values() if sequence.due <= now]):
+        running = [each for each in self.sequences.values() if each.compiled_at <= now and "stuck" not in each.script]
+        self.steps += bool(running)
+        if not (due := [sequence for sequence in running if sequence.due <= now]):
             time.sleep(0.002)
         for sequence in due:
             sequence.step(outputs)
@@ -97,7 +102,9 @@ class StandIn:
         return outputs
 
     def stats(self):
-        known = {"running": len(self.sequences), "computed_tokens": self.steps, "pages_used": 300}
+        compiling = sum(sequence.compiled_at > time.monotonic() for sequence in self.sequences.values())
+        known = {"running": len(self.sequences) - compiling, "waiting": compiling, "compiling": compiling}
+        known |= {"computed_tokens": self.steps, "pages_used": 300}
         known |= {"pages_shared": 100, "pages_cached": 200, "pages_offloaded": 50}
         return Stats(**{field.name: known.get(field.name, 0) for field in fields(Stats)})
 
