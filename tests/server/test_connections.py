@@ -8,7 +8,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support.bystander import KEYS, OTHER_KEY, harmless
+from support.bystander import KEYS, OTHER_KEY, harmless, suspended
 from support.serving import SCRIPTED, Server, script, until
 
 COMPLETIONS = "/v1/completions"
@@ -169,10 +169,9 @@ def test_pipelined_requests_are_answered_and_end_with_their_client(server, conne
 def test_requests_given_up_on_a_paused_engine_leave_nothing_behind(start, connect):
     request = post({"prompt": [[1] * 4000] * 64})  # a megabyte on the pipe
     with start("--max-num-seqs", 1, "--max-queued-seqs", 0, *KEYS, key="key-one") as server, harmless(server, 32):
-        server.engine.suspend()
-        for _ in range(40):
-            with connect(server, request):
-                until(lambda: b"queue is full" in server.fetch(COMPLETIONS, {}).body)
-            until(lambda: server.fetch(COMPLETIONS, {}).status == 400)
-        server.engine.resume()
+        with suspended(server.engine):
+            for _ in range(40):
+                with connect(server, request):
+                    until(lambda: b"queue is full" in server.fetch(COMPLETIONS, {}).body)
+                until(lambda: server.fetch(COMPLETIONS, {}).status == 400)
         assert server.fetch(COMPLETIONS, {"prompt": "a"}).status == 200

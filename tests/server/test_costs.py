@@ -156,16 +156,17 @@ def test_open_requests_share_a_bounded_memory(large):
     until(lambda: large.stats()["running"] == 0)
 
 
-NEAR_MISSES = ["a" * 1020 + f"{index:03}a" for index in range(256)]
+# The first keeps 1,023 characters held back, and the others match half-way at each of hundreds of places in them.
+NEAR_MISSES = ["a" * 1023 + "b", *(f"{index:03}".center(503, "a") for index in range(255))]
 
 
 def test_long_stop_strings_that_nearly_match(large):
-    body = {"prompt": "p", "n": 8, "max_tokens": 3000, "stop": NEAR_MISSES}
+    body = {"prompt": "p", "n": 32, "max_tokens": 3000, "stop": NEAR_MISSES}
     with harmless(large):
         missed = large.fetch(COMPLETIONS, body | script("a", then="repeat", per_step=50)).json
         hit = large.fetch(COMPLETIONS, body | {"stop": [*NEAR_MISSES[1:], "a" * 1024]} | script("a", then="repeat"))
-    assert [choice["text"] for choice in missed["choices"]] == ["a" * 3000] * 8
-    assert (hit.json["choices"][0]["text"], hit.json["usage"]["completion_tokens"]) == ("", 8 * 1024)
+    assert [choice["text"] for choice in missed["choices"]] == ["a" * 3000] * 32
+    assert (hit.json["choices"][0]["text"], hit.json["usage"]["completion_tokens"]) == ("", 32 * 1024)
 
 
 def test_the_work_for_a_character_does_not_grow_with_the_stop_strings():
@@ -174,7 +175,7 @@ def test_the_work_for_a_character_does_not_grow_with_the_stop_strings():
         scanner.feed("a" * 2000)
         return copied_bytes(lambda: [scanner.feed("a") for _ in range(100)])
 
-    assert work(NEAR_MISSES) < 2 * work(NEAR_MISSES[:1])
+    assert work(NEAR_MISSES) < 2 * work(NEAR_MISSES[:2])
 
 
 def test_eight_thousand_tool_results_in_a_row(large):

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from support.bystander import suspended
 from support.serving import SCRIPTED, Server, bare_checkpoint, ended, free_port, script, until
 
 COMPLETIONS = "/v1/completions"
@@ -59,9 +60,8 @@ def test_a_stall_is_noticed_though_every_client_gives_up_sooner(start, frozen):
 
     body = {"prompt": "a"} | script("x", stuck=True)
     with start("--stall-timeout", 1) as server:
-        if frozen:
-            server.engine.suspend()
-        until(give_up, 30)
+        with suspended(server.engine) if frozen else contextlib.nullcontext():
+            until(give_up, 30)
         assert server.process.returncode == 1
         assert "no progress" in server.log.splitlines()[-1]
         assert ended(server.engine)

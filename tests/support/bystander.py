@@ -7,6 +7,8 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
+
 from .serving import script
 
 KEYS = "--api-key", "key-one", "--api-key", "key-two"
@@ -29,6 +31,17 @@ def memory_cap(pid, mib):
     finally:
         resource.prlimit(pid, resource.RLIMIT_DATA, limits)
     assert status_mib(pid, "VmHWM") - before <= mib
+
+
+@contextlib.contextmanager
+def suspended(process):
+    """Resumes it in any case, or it would outlive a failed test."""
+    process.suspend()
+    try:
+        yield
+    finally:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.resume()
 
 
 @contextlib.contextmanager
