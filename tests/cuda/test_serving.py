@@ -46,5 +46,6 @@ def test_mixed_traffic_and_the_host_tier(model, card, flags, stand_in, two_layer
 def test_a_whole_model_fills_its_share_of_the_memory_and_no_more(model, card, flags, stand_in):
     gpu = stand_in(**card)
     with gpu.guarded_server(CONFIGS / model, "--host-cache-gb", 0, *flags) as server:
+        traffic.growing_batch(server)  # first, before other traffic has left large blocks in torch's cache
         traffic.mixed(server)
     assert UTILIZATION - 0.1 < gpu.counters["peak_device_bytes"] / (card["memory_mib"] * MIB) <= UTILIZATION

@@ -78,6 +78,11 @@ def grammars(server):
     assert reply["choices"][0]["text"] == "\0" * 10
 
 
+def growing_batch(server):
+    """Each step samples more rows than the last, so its logits fit in no block that an earlier one has left."""
+    complete(server, [fresh_tokens(100) for _ in range(server.stats()["max_num_seqs"])], 30, logprobs=20)
+
+
 def heaviest_steps(server):
     """Those that need the most memory: every row with every extra, and scored prompts that fill whole steps."""
     rows = server.stats()["max_num_seqs"]
