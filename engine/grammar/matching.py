@@ -1,6 +1,6 @@
 """One grammar's process: compiles it, then computes its sequences' masks. The kernel ends it at a limit.
 
-It receives (grammar, budget), then lists of `Call`. It sends `Report`s, of which the first is the compilation's.
+It receives a `Compile`, then lists of `Call`, and sends `Report`s. Another `Compile` replaces the grammar.
 """
 
 import contextlib
@@ -14,17 +14,18 @@ import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
-from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from ..pipes import frame, unframe
-from .limits import MASK, STACK_BYTES, Budget, usual_mask_seconds
-from .messages import Answer, Call, Mask, Report
+from .limits import FULL_COMPILE, MASK, STACK_BYTES, Budget, usual_mask_seconds
+from .messages import Answer, Call, Compile, Mask, Report
 
 YIELD_AFTER_SECONDS = 0.05  # a longer compilation gives way to the engine's threads
 SLOW_AFTER_SECONDS = 0.25  # spent on masks, beyond their usual time
 REPORT_SECONDS = 0.002  # quick masks travel together
+# A fork's first touch of each page is slow, so it compiles this while it waits for its grammar.
+WARM_UP = Compile('start: %json {"properties": {"a": {"type": "string"}, "b": {"type": "integer"}}}', FULL_COMPILE)
 # Ten times llguidance's own, which stop at 500 optional properties. Time has a limit of its own here.
 PARSER_LIMITS = LLParserLimits(max_items_in_row=20_000, step_max_items=500_000, verbose_errors=False)
 
@@ -88,60 +89,68 @@ class Matching:
         self._pipe, self._tokenizer = pipe, tokenizer
         self._sizes = os.open("/proc/self/statm", os.O_RDONLY)
         self._memory_at_start = self._memory() + STACK_BYTES
+        self._thread = ThreadPoolExecutor(1)
+        self._start: Start | None = None
+        self._states: dict[int, State] = {}
+        self._excess = 0.0  # seconds that masks have lately taken beyond their usual time
         self._slow = False
 
     def serve(self) -> None:
         """Returns when the engine hangs up."""
         with contextlib.suppress(OSError):  # if the machine runs out of memory, this process goes first
             Path("/proc/self/oom_score_adj").write_text("1000")
-        messages = self._receive()
-        for grammar, budget in messages:
-            self._limit_memory(budget)
-            with _time_limit(budget):
-                start = self._compile(grammar)
-            self._limit_memory(MASK)
-            self._report([(None, [start.first])])
-            self._answer(messages, start)
-
-    def _compile(self, grammar: str) -> Start:
-        """In a thread, which has a stack of a known size and a priority of its own."""
         threading.stack_size(STACK_BYTES)
-        with ThreadPoolExecutor(1) as thread:
-            thread_id, compiled = thread.submit(threading.get_native_id), thread.submit(Start, grammar, self._tokenizer)
-            if wait([compiled], YIELD_AFTER_SECONDS).not_done:
-                os.setpriority(os.PRIO_PROCESS, thread_id.result(), os.nice(0) + 10)
-            return compiled.result()
-
-    def _answer(self, batches: Iterator[list[Call]], start: Start) -> None:
-        states: dict[int, State] = {}
-        usual, excess = usual_mask_seconds(self._tokenizer.vocab_size), 0.0
-        for calls in batches:
-            answers, unreported = [], 0.0
-            for request, tokens, drafts in calls:
-                if tokens is None:
-                    states.pop(request, None)
-                    continue
-                began = time.thread_time()
-                with _time_limit(MASK):
-                    if request not in states:
-                        states[request] = State(start)
-                    answers.append((request, masks := states[request].answer(tokens, drafts)))
-                seconds = time.thread_time() - began
-                excess, unreported = max(0, excess + seconds - usual * len(masks)), unreported + seconds
-                if excess > SLOW_AFTER_SECONDS and not self._slow:
-                    self._slow = True
-                    os.nice(19)
-                if unreported > REPORT_SECONDS:
-                    self._report(answers)
-                    answers, unreported = [], 0.0
-            if answers:
-                self._report(answers)
-
-    def _receive(self) -> Iterator[Any]:
+        self._compile(WARM_UP)
         buffer = bytearray()
         while data := self._pipe.recv(1 << 16):
             buffer += data
-            yield from unframe(buffer)
+            for message in unframe(buffer):
+                if isinstance(message, Compile):
+                    self._compile(message)
+                else:
+                    self._answer(message)
+
+    def _compile(self, message: Compile) -> None:
+        """In a thread, which has a stack of a known size and a priority of its own."""
+
+        def compile() -> None:
+            with _time_limit(message.budget):
+                self._start = Start(message.grammar, self._tokenizer)
+            if message is not WARM_UP:
+                self._report([(None, [self._start.first])])
+
+        self._limit_memory(message.budget)
+        thread_id, compiled = self._thread.submit(threading.get_native_id), self._thread.submit(compile)
+        if wait([compiled], YIELD_AFTER_SECONDS).not_done and message is not WARM_UP:
+            os.setpriority(os.PRIO_PROCESS, thread_id.result(), os.nice(0) + 10)
+            self._thread.shutdown()  # a priority cannot be raised again
+            self._thread = ThreadPoolExecutor(1)
+        compiled.result()
+        self._limit_memory(MASK)
+
+    def _answer(self, calls: list[Call]) -> None:
+        assert self._start
+        states, usual = self._states, usual_mask_seconds(self._tokenizer.vocab_size)
+        answers, unreported = [], 0.0
+        for request, tokens, drafts in calls:
+            if tokens is None:
+                states.pop(request, None)
+                continue
+            began = time.thread_time()
+            with _time_limit(MASK):
+                if request not in states:
+                    states[request] = State(self._start)
+                answers.append((request, masks := states[request].answer(tokens, drafts)))
+            seconds = time.thread_time() - began
+            self._excess, unreported = max(0, self._excess + seconds - usual * len(masks)), unreported + seconds
+            if self._excess > SLOW_AFTER_SECONDS and not self._slow:
+                self._slow = True
+                os.nice(19)
+            if unreported > REPORT_SECONDS:
+                self._report(answers)
+                answers, unreported = [], 0.0
+        if answers:
+            self._report(answers)
 
     def _report(self, answers: Sequence[tuple[int | None, Answer]]) -> None:
         self._pipe.sendall(frame(Report(answers, max(0, self._memory() - self._memory_at_start), self._slow)))

@@ -3,6 +3,13 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from .limits import Budget
+
+
+class Compile(NamedTuple):
+    grammar: str
+    budget: Budget
+
 
 class Mask(NamedTuple):
     bits: bytes  # one for each token that may come next

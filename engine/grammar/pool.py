@@ -1,8 +1,8 @@
 """Gives grammars their processes in turns, and keeps what they take together within bounds."""
 
+import contextlib
 import selectors
 import signal
-import socket
 import time
 from collections import Counter
 from collections.abc import Collection
@@ -11,11 +11,13 @@ from ...configs.errors import OctavoError
 from ..messages import Request
 from .limits import FULL_COMPILE, MASK, MIB, QUICK_COMPILE, TOTAL_BYTES, Budget, usual_mask_seconds
 from .matcher import Grammar, Matcher, refusal
+from .messages import Compile
 from .processes import Forker, Process
 
 AT_ONCE = {FULL_COMPILE: (2, 4), QUICK_COMPILE: (2, 16)}  # compilations: (of one tenant, of all)
 SURE_PROCESSES = 8  # a tenant gets so many even when there is already one for each slot
 UNUSED_KEPT = 32
+REUSED_BYTES = 8 * MIB  # a process that has grown more is not given another grammar
 MOST_WAIT_SECONDS = 0.1  # of one step, for its masks
 # Beyond the usual time of its masks, a tenant may hold others up for this long at once, and this share of the time.
 SPARE_SECONDS, SPARE_SHARE = 0.05, 0.1
@@ -29,7 +31,8 @@ class Grammars:
         self._vocab_size, self._slots = vocab_size, slots
         self._forker = Forker(tokenizer_file, vocab_size)
         self._selector = selectors.DefaultSelector()
-        self._forked: socket.socket | None = None  # ahead of its grammar
+        self._forked: Process | None = None  # ahead of its grammar
+        self._served: dict[Process, Grammar] = {}
         self._grammars: dict[tuple[str, str], Grammar] = {}  # by tenant and text, least recently used first
         self._matchers: dict[int, Matcher] = {}
         self._may_start = False  # whether anything has changed that could give a grammar its turn
@@ -72,6 +75,8 @@ class Grammars:
     def poll(self, seconds: float = 0) -> None:
         """Starts the compilations whose turn it is, and waits at most `seconds` for any news."""
         if self._may_start:
+            if self._exchange(0):  # first, so that no process is used that has died meanwhile
+                seconds = 0
             self._start_compilations()
         self._exchange(seconds)
 
@@ -119,52 +124,57 @@ class Grammars:
         return [grammar for grammar in self._grammars.values() if not grammar.matchers]
 
     def _start_compilations(self) -> None:
-        """A grammar that finds no room for a full compilation tries a quick one, so it waits for no long one."""
+        """Full compilations go to the oldest grammars. Quick ones go to the newest, which so wait for no backlog."""
         self._may_start = False
         started = [grammar for grammar in self._grammars.values() if grammar.process and grammar.matchers]
         held = Counter(grammar.tenant for grammar in started)
-        compiling = Counter((grammar.budget, grammar.tenant) for grammar in started if not grammar.first)
-        totals = Counter(grammar.budget for grammar in started if not grammar.first)
-        queued = [grammar for grammar in self._grammars.values() if not grammar.process]
-        for grammar in sorted(queued, key=lambda each: (held[each.tenant], each.priority, len(each.text))):
-            tenant = grammar.tenant
-            if held[tenant] >= SURE_PROCESSES and held.total() >= self._slots:
-                continue
-            for budget, (own, everyones) in AT_ONCE.items():
-                if budget != grammar.budget and compiling[budget, tenant] < own and totals[budget] < everyones:
+        for budget, (own, everyones) in AT_ONCE.items():
+            compiling = Counter(each.tenant for each in started if each.budget == budget and not each.first)
+            queued = [each for each in self._grammars.values() if not each.process and each.budget != budget]
+            if budget == QUICK_COMPILE:
+                queued.reverse()
+            for grammar in sorted(queued, key=lambda each: (held[each.tenant], each.priority)):
+                tenant = grammar.tenant
+                has_room = held[tenant] < SURE_PROCESSES or held.total() < self._slots
+                if has_room and compiling[tenant] < own and compiling.total() < everyones:
                     self._compile(grammar, budget)
                     held[tenant] += 1
-                    compiling[budget, tenant] += 1
-                    totals[budget] += 1
-                    break
+                    compiling[tenant] += 1
 
     def _compile(self, grammar: Grammar, budget: Budget) -> None:
         try:
-            pipe, self._forked = self._take_forked() or self._forker.fork(), None
-            grammar.process, grammar.budget = Process(pipe, self._selector, grammar), budget
-            grammar.process.send((grammar.text, budget))
-            self._forked = self._forker.fork()
+            grammar.process, grammar.budget = self._find_process(grammar.tenant), budget
         except OSError as error:
-            if not grammar.process:
-                self._end(grammar, OctavoError(f"No process could be started for the constraint: {error.strerror}."))
+            self._end(grammar, OctavoError(f"No process could be started for the constraint: {error.strerror}."))
+            return
+        self._served[grammar.process] = grammar
+        grammar.process.send(Compile(grammar.text, budget))
 
-    def _take_forked(self) -> socket.socket | None:
-        if self._forked:
-            try:
-                self._forked.recv(1)  # a living process says nothing before it has a grammar
-            except BlockingIOError:
-                return self._forked
-            except ConnectionError:
-                pass
-            self._forked.close()
-            self._forked = None
-        return None
+    def _find_process(self, tenant: str) -> Process:
+        """Where an unused grammar would soon have to make room, its process saves a fork."""
+        if len(unused := self._unused()) >= UNUSED_KEPT:
+            for old in unused[: UNUSED_KEPT // 2]:
+                if old.tenant == tenant and old.memory <= REUSED_BYTES and not old.unanswered and old.process:
+                    process, old.process = old.process, None
+                    self._end(old)
+                    return process
+        process, self._forked = self._forked or Process(self._forker.fork(), self._selector), None
+        return process
+
+    def _fork_ahead(self) -> None:
+        """After a compilation, so as not to compete with it."""
+        with contextlib.suppress(OSError):
+            self._forked = self._forked or Process(self._forker.fork(), self._selector)
 
     def _exchange(self, seconds: float) -> bool:
         """False if there was no news."""
         events = self._selector.select(seconds)
-        for key, _ in events:
-            self._receive(key.data)
+        for process in (key.data for key, _ in events):
+            if process is self._forked:  # it has died, since it has nothing to say
+                process.close()
+                self._forked = None
+            else:
+                self._receive(self._served[process])
         while self._memory > TOTAL_BYTES:
             self._free_memory()
         return bool(events)
@@ -180,6 +190,7 @@ class Grammars:
                     if isinstance(answer[0], str):
                         return self._end(grammar, refusal(answer[0]))
                     grammar.first, self._may_start = answer[0], True
+                    self._fork_ahead()
                     continue
                 grammar.unanswered -= 1
                 if matcher := grammar.matchers.get(request):
@@ -187,9 +198,7 @@ class Grammars:
         if (cause := process.ended_by) is None:
             return None
         if not grammar.first and grammar.budget == QUICK_COMPILE and cause in (signal.SIGPROF, signal.SIGABRT):
-            process.close()
-            grammar.process, self._may_start = None, True
-            return None
+            return self._stop(grammar)
         return self._end(grammar, _explain(cause, compiled=grammar.first is not None))
 
     def _free_memory(self) -> None:
@@ -201,16 +210,20 @@ class Grammars:
         for grammar in self._grammars.values():
             held[grammar.tenant] += grammar.memory
         largest = max(self._grammars.values(), key=lambda grammar: (held[grammar.tenant], grammar.memory))
-        self._end(
-            largest, refusal(f"the constraints in use need over {TOTAL_BYTES // MIB} MiB, and it is the largest.")
-        )
+        reason = f"the constraints in use need over {TOTAL_BYTES // MIB} MiB, and it is the largest."
+        self._end(largest, refusal(reason))
 
     def _end(self, grammar: Grammar, error: OctavoError | None = None) -> None:
         del self._grammars[grammar.tenant, grammar.text]
+        self._stop(grammar)
+        grammar.error = error
+
+    def _stop(self, grammar: Grammar) -> None:
         if grammar.process:
+            del self._served[grammar.process]
             grammar.process.close()
         self._memory -= grammar.memory
-        grammar.process, grammar.error, self._may_start = None, error, True
+        grammar.process, grammar.memory, self._may_start = None, 0, True
 
 
 def _send(grammar: Grammar) -> None:

@@ -65,13 +65,13 @@ class Forker:
 
 
 class Process:
-    """One grammar's process (`matching.py`). `selector` gives `owner` when there is something to exchange."""
+    """One grammar's process (`matching.py`). `selector` gives it when there is something to exchange."""
 
-    def __init__(self, pipe: socket.socket, selector: selectors.BaseSelector, owner: object) -> None:
-        self._pipe, self._selector, self._owner = pipe, selector, owner
+    def __init__(self, pipe: socket.socket, selector: selectors.BaseSelector) -> None:
+        self._pipe, self._selector = pipe, selector
         self._unsent, self._unread = bytearray(), bytearray()
         self.ended_by: int | None = None  # a signal's number, or 0 if none is known
-        selector.register(pipe, selectors.EVENT_READ, owner)
+        selector.register(pipe, selectors.EVENT_READ, self)
 
     def send(self, message: object) -> None:
         self._unsent += frame(message)
@@ -81,7 +81,7 @@ class Process:
         if self._unsent:
             self._write()
         try:
-            data = self._pipe.recv(1 << 20)
+            data = self._pipe.recv(1 << 18)
         except BlockingIOError:
             return
         except ConnectionError:
@@ -98,6 +98,4 @@ class Process:
     def _write(self) -> None:
         with contextlib.suppress(BlockingIOError, ConnectionError):  # reading tells of the process's end
             del self._unsent[: self._pipe.send(self._unsent, socket.MSG_NOSIGNAL)]
-        self._selector.modify(
-            self._pipe, selectors.EVENT_READ | selectors.EVENT_WRITE * bool(self._unsent), self._owner
-        )
+        self._selector.modify(self._pipe, selectors.EVENT_READ | selectors.EVENT_WRITE * bool(self._unsent), self)

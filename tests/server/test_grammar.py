@@ -156,9 +156,10 @@ def test_long_compilations_hold_up_no_other_and_end_with_their_requests(fresh):
     for tenant in "ab":
         assert allowed(grammars, begin(grammars, 'start: "q"', tenant=tenant)) == [[ord("q")]]
     assert not any(matcher.ready for matcher in long)
+    assert not all(matcher.grammar.budget for matcher in long)  # some have not even been tried
     for matcher in long:
         grammars.release(matcher.request)
-    until(lambda: len(processes()) == 4)  # the forker, the two quick grammars, and one that is forked ahead
+    until(lambda: len(processes()) <= 4)  # the forker, the two quick grammars, and one that is forked ahead
 
 
 def test_a_grammar_that_outgrows_a_quick_compilation_gets_a_full_one(fresh, monkeypatch):
@@ -181,11 +182,11 @@ def test_compiling_has_a_time_limit(fresh, monkeypatch):
 def test_a_tenant_with_a_process_for_every_slot_leaves_room_for_another(fresh):
     grammars = fresh[0]
     many = [begin(grammars, f'start: "{n}"', tenant="a") for n in range(10, 20)]
-    settle(grammars, lambda: many[7].ready)
+    settle(grammars, lambda: sum(matcher.ready for matcher in many) == 8)
     assert allowed(grammars, begin(grammars, 'start: "q"', tenant="b")) == [[ord("q")]]
-    assert not many[8].grammar.process
+    oldest, _ = (matcher for matcher in many if not matcher.grammar.process)
     grammars.release(many[0].request)
-    assert allowed(grammars, many[8]) == [[ord("1")]]
+    assert allowed(grammars, oldest) == [[ord("1")]]
 
 
 def test_past_the_total_memory_the_greediest_tenants_largest_grammar_ends(fresh, monkeypatch):
@@ -210,6 +211,17 @@ def test_a_grammar_with_slow_masks_is_not_waited_for(grammars):
     assert grammars.wait([matcher], alone=False) == [matcher]
     grammars.release(matcher.request)
     assert not matcher.grammar.process
+
+
+def test_an_unused_grammars_process_passes_only_to_its_own_tenant(fresh, monkeypatch):
+    monkeypatch.setattr(pool, "UNUSED_KEPT", 2)
+    grammars, used = fresh[0], []
+    for letter, tenant in zip("pqrsp", "aaaba", strict=True):
+        matcher = begin(grammars, f'start: "x{letter}"', tenant=tenant)
+        assert allowed(grammars, matcher, [ord("x")]) == [[ord("x")], [ord(letter)]]
+        used.append(matcher.grammar.process)
+        grammars.release(matcher.request)
+    assert [used.index(process) for process in used] == [0, 1, 0, 3, 0]
 
 
 def test_killed_processes_fail_their_own_requests_and_are_replaced(fresh):
