@@ -21,6 +21,8 @@ GRAMMARS, SEED = int(os.environ.get("FUZZ_GRAMMARS", "30")), int(os.environ.get(
 VOCABULARY, CONTEXT, MIB = 49_152, 131_072, 1 << 20
 QUOTE_AND_CLOSERS = dict.fromkeys(b'"]}', 9)  # so that random answers end
 BYTES_FIRST = dict.fromkeys(range(256), 8)
+# It leaves out the tools' parameters, which would make prompts of 100,000 tokens.
+TEMPLATE = "{% for tool in tools or [] %}{{ tool.function.description }}{% endfor %}{{ messages[-1].content }}"
 STREAM = {"prompt": "abc", "max_tokens": 100, "temperature": 1, "seed": 1, "guided_regex": "([a-f][0-9]){50}"}
 
 
@@ -36,8 +38,10 @@ def server(tiny, tmp_path_factory):
     model = checkpoint(
         tiny, tmp_path_factory.mktemp("model"), vocab_size=VOCABULARY, max_position_embeddings=CONTEXT, eos_token_id=300
     )
+    (model / "template.jinja").write_text(TEMPLATE)
     flags = "--load-format", "dummy", "--dtype", "float32", "--device", "cpu", "--api-key", "hostile,other"
-    with Server(model, *flags, "--max-num-seqs", 16, "--max-queued-seqs", 4096, key="hostile") as server:
+    flags += "--max-num-seqs", 16, "--max-queued-seqs", 4096, "--chat-template", model / "template.jinja"
+    with Server(model, *flags, key="hostile") as server:
         assert complete(server, **STREAM).status == 200  # threads and kernels reserve their memory
         server.engine.rlimit(resource.RLIMIT_DATA, (server.engine.memory_info().data + 300 * MIB,) * 2)
         [forker] = server.engine.children()
