@@ -5,13 +5,11 @@ from typing import Any
 
 from .architecture import Architecture, Experts, Latent, Layer
 from .layout import AttentionShape
-from .model_config import EXPERT_COUNT_KEYS, FAMILIES, FORMAT_VERSION, WINDOW_KEYS, ModelConfig, read_config, refuse
+from .model_config import EXPERT_COUNT_KEYS, FAMILIES, WINDOW_KEYS, ModelConfig, read_config, refuse
 from .quantization import weight_format
 from .retention import Retention
 from .rope import read_rope
 from .routing import Routing
-
-__all__ = ["FORMAT_VERSION", "read_architecture"]
 
 
 def read_architecture(raw: Mapping[str, Any]) -> Architecture:

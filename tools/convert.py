@@ -19,7 +19,7 @@ from safetensors.torch import load_file, save_file
 from ..configs.blueprint import Blueprint
 from ..configs.checkpoint import INDEX, SMALL_FILES, Checkpoint
 from ..configs.errors import OctavoError
-from ..configs.families import FORMAT_VERSION
+from ..configs.model_config import FORMAT_VERSION
 from ..configs.settings import EngineSettings
 from . import merging, quality
 from .corpus import Reader
