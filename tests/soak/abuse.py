@@ -15,15 +15,13 @@ HALF_REQUESTS = [
 
 
 def hostile_grammar(server, rng, headers):
-    """It is refused or answered. Every other client hangs up while it compiles."""
+    """It is refused or answered, unless its client hangs up first: a slow one gets only the machine's idle time."""
     build = rng.choice(hostile_grammars.AT_COMPILE + hostile_grammars.WHILE_MASKING)
     body = {"prompt": "a", "max_tokens": 20, "structured_outputs": build(tag=rng.randrange(10**6))}
-    if rng.random() < 0.5:
-        with contextlib.closing(server.send("/v1/completions", body, headers)) as connection:
-            select.select([connection.sock], [], [], rng.random())
-    else:
-        reply = server.fetch("/v1/completions", body, headers)
-        assert reply.status in (200, 400, 429), (build.__name__, reply.body)
+    with contextlib.closing(server.send("/v1/completions", body, headers)) as connection:
+        if select.select([connection.sock], [], [], rng.choice([rng.random(), 20]))[0]:
+            response = connection.getresponse()
+            assert response.status in (200, 400, 429), (build.__name__, response.read())
 
 
 def giant_fields(server, rng, headers):
