@@ -149,7 +149,8 @@ class CudaDevice(Device):
 
     def upload(self, array: np.ndarray, into: Tensor | None = None) -> Tensor:
         # Each upload has its own pinned buffer, which torch does not reuse before the copy has run.
-        staged = torch.from_numpy(array).pin_memory()
+        staged = torch.empty_like(torch.from_numpy(array), pin_memory=True)
+        np.copyto(staged.numpy(), array)  # torch's own copy would wake its threads
         if into is None:
             return staged.to(self.torch_device, non_blocking=True)
         return into.copy_(staged, non_blocking=True)

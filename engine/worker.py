@@ -77,6 +77,9 @@ class Worker:
             self.runner.record_small_steps()
         for bucket in graphs:
             warm_up.capture(bucket)
+        if on_gpu:
+            # Captures empty torch's cache. Refilled by ever larger steps, it would hold blocks that none can use.
+            warm_up.run_largest()
         self.host = HostTier(device, self.runner.arena, host_bytes, least)
         if settings.host_cache_gb:  # a size that the user chose is pinned at once, and not as it is needed
             self.host.memory.grow(self.host.memory.most_pages)
