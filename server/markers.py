@@ -3,7 +3,9 @@
 import bisect
 from collections.abc import Iterable
 
-LONG_PIECE = 256  # characters that repay a search for each marker
+# With so few markers and little held back, or so many new characters, searching for each marker is the quicker way.
+FEW_MARKERS = 8
+LONG_PIECE = 256
 
 
 class Markers:
@@ -22,23 +24,26 @@ class Markers:
 
     def first(self, text: str, new: int) -> tuple[int, str] | None:
         """Of the markers that end in `text[new:]`, the one that starts first, and where."""
-        if len(text) - new < LONG_PIECE:
-            for end in range(new, len(text)):
-                if text[end] in self._finals and self._ends_at(text, end):
+        if (len(self._sorted) <= FEW_MARKERS and new < LONG_PIECE) or len(text) - new >= LONG_PIECE:
+            for marker in self._sorted:
+                if marker in text:
                     break
             else:
                 return None
+        elif not any(text[end] in self._finals and self._ends_at(text, end) for end in range(new, len(text))):
+            return None
         found = ((text.find(marker, max(0, new - len(marker) + 1)), marker) for marker in self._sorted)
         return min((each for each in found if each[0] >= 0), default=None)
 
     def unfinished_from(self, text: str) -> int:
         """Where the longest ending starts that more text could make a marker."""
-        for start in range(max(0, len(text) - self._longest + 1), len(text)):
+        length = len(text)
+        for start in range(length - self._longest + 1 if length >= self._longest else 0, length):
             if text[start] in self.initials:
                 after = bisect.bisect_right(self._sorted, ending := text[start:])
                 if after < len(self._sorted) and self._sorted[after].startswith(ending):
                     return start
-        return len(text)
+        return length
 
     def _ends_at(self, text: str, end: int) -> bool:
         backward = text[end::-1]

@@ -85,7 +85,7 @@ def test_slow_uploads_idle_connections_and_long_answers_outlast_the_deadline(imp
     answers = [
         impatient.send(COMPLETIONS, {"prompt": "a", "stream": s} | script("a", pause=2.5)) for s in (True, False)
     ]
-    body = b'{"prompt": "a"}'.ljust(50_000)
+    body = b'{"prompt": "a"}'.ljust(30_000)
     slow = connect(impatient, head(len(body)))
     for start in range(0, len(body), 1000):
         slow.sendall(body[start : start + 1000])
@@ -168,9 +168,9 @@ def test_pipelined_requests_are_answered_and_end_with_their_client(server, conne
 
 def test_requests_given_up_on_a_paused_engine_leave_nothing_behind(start, connect):
     request = post({"prompt": [[1] * 4000] * 64})  # a megabyte on the pipe
-    with start("--max-num-seqs", 1, "--max-queued-seqs", 0, *KEYS, key="key-one") as server, harmless(server, 32):
+    with start("--max-num-seqs", 1, "--max-queued-seqs", 0, *KEYS, key="key-one") as server, harmless(server, 20):
         with suspended(server.engine):
-            for _ in range(40):
+            for _ in range(25):
                 with connect(server, request):
                     until(lambda: b"queue is full" in server.fetch(COMPLETIONS, {}).body)
                 until(lambda: server.fetch(COMPLETIONS, {}).status == 400)

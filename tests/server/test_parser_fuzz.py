@@ -125,7 +125,7 @@ def test_stop_strings(random):
         return "".join(random.choices("aab😀", k=length))
 
     for _ in range(10 * ROUNDS):
-        stops = [word(random.randint(1, 8)) for _ in range(random.choice([1, 2, 9]))]
+        stops = [word(random.randint(1, 8)) for _ in range(random.choice([1, 2, 9, 30]))]
         scanner, seen, sent = MarkerScanner(Markers(stops)), "", ""
         for piece in cut(random, "c" * random.choice([0, 300]) + word(random.randint(0, 30))):
             armed, old, seen = random.random() < 0.8, len(seen), seen + piece

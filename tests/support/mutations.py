@@ -36,8 +36,12 @@ FRAGMENTS = [
 
 def members(value):
     """Each (container, key) at any depth."""
-    keys = value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ()
-    return [found for key in keys for found in ((value, key), *members(value[key]))]
+    found, values = [], [value]
+    for each in values:  # it grows, since a mutant can be too deep for recursion
+        keys = each if isinstance(each, dict) else range(len(each)) if isinstance(each, list) else ()
+        found += [(each, key) for key in keys]
+        values += [each[key] for key in keys]
+    return found
 
 
 def mutate_json(random, good, others=()):
