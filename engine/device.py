@@ -106,6 +106,9 @@ class Device:
         """A function that repeats `work` on the same tensors. Its result lasts until the next replay."""
         return work
 
+    def release_graphs(self) -> None:
+        """No graph may be replayed after this."""
+
 
 class CudaDevice(Device):
     has_graphs = True
@@ -120,7 +123,8 @@ class CudaDevice(Device):
         self.name = torch.cuda.get_device_name()
         self._streams = {to_host: torch.cuda.Stream() for to_host in (False, True)}  # PCIe runs both ways at once
         self._capture_stream = torch.cuda.Stream()
-        self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
+        # Graphs share a pool, and live until all are released: destroying one frees cuBLAS's workspace for the others.
+        self._graphs: list[torch.cuda.CUDAGraph] = []
 
     def total_bytes(self) -> int:
         return torch.cuda.mem_get_info()[1]
@@ -181,12 +185,10 @@ class CudaDevice(Device):
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             work()  # compiles kernels and sets up cuBLAS on this stream, which a capture may not do
-        with _no_collection():
-            # Graphs share their memory. A pool cannot be used again once its last graph has gone.
-            pool = next((other.pool() for other in self._graphs), None)
-            with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
-                result = work()
-        self._graphs.add(graph)
+        pool = self._graphs[0].pool() if self._graphs else None
+        with _no_collection(), torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+            result = work()
+        self._graphs.append(graph)
         torch.cuda.current_stream().wait_stream(stream)
 
         def replay() -> Tensor:
@@ -194,6 +196,9 @@ class CudaDevice(Device):
             return result
 
         return replay
+
+    def release_graphs(self) -> None:
+        self._graphs.clear()
 
 
 @contextmanager

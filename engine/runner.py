@@ -147,6 +147,7 @@ class Runner:
         """NCCL cannot shut down while a graph holds its collectives."""
         self.device.mark().synchronize()
         self._graphs = None
+        self.device.release_graphs()
 
     def _plan(self, step: Step, rows: int, bucket: Bucket | None) -> dict[str, np.ndarray]:
         """The attention of the step's first `rows` rows."""

@@ -31,7 +31,6 @@ class GroupedAttention:
         self.head_dim, self.head_counts = shape.key_dim, [shape.heads, shape.kv_heads, shape.kv_heads]
         self.qkv = loader.linear(f"{name}.q_proj", f"{name}.k_proj", f"{name}.v_proj")
         self.output = loader.linear(f"{name}.o_proj")
-        self.output_inputs = shape.heads * shape.value_dim
         self.head_norms = [loader.tensor(f"{name}.{part}_norm.weight") for part in "qk" if model.head_norms]
 
     def __call__(self, x: Tensor, cache: Cache, context: Context) -> Tensor:
@@ -60,7 +59,6 @@ class LatentAttention:
             self.query_up = loader.linear(f"{name}.q_b_proj")
         self.latent_norm = loader.tensor(f"{name}.kv_a_layernorm.weight")
         self.output = loader.linear(f"{name}.o_proj")
-        self.output_inputs = shape.heads * latent.value_dim
 
         up = loader.tensor(f"{name}.kv_b_proj.weight", torch.float32)
         self.rotation = None

@@ -1,6 +1,7 @@
 """The self-check's attention: two made-up sequences that share a prefix, in a small pool of their own."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -21,6 +22,7 @@ from .bounds import share_of_bound
 
 SHARED_TOKENS = 384  # enough for a tile's loop to go round several times, and for a decode to be split
 MOST_TOKENS = 512
+WIDEST_WINDOW = Retention(sink=40, recent=150)  # so that the sequences outgrow it. A window's size is not compiled in.
 Random = Callable[..., Tensor]  # normal values of a shape, in the model's dtype and on its device
 
 
@@ -31,7 +33,10 @@ class AttentionCheck:
         self._backend, self._device, self._random = model.backend, device, random
         self._layer = model.blocks[layer].attention
         self._format: CacheFormat = layout.format
-        self._shape = shape = layout.layers[layer].shape
+        shape = layout.layers[layer].shape
+        if not shape.retention.is_full:
+            shape = replace(shape, retention=Retention(*map(min, shape.retention, WIDEST_WINDOW)))
+        self._shape = shape
         self._scale = (shape.key_dim + shape.value_dim * shape.latent) ** -0.5
         angles = 3 * random(MOST_TOKENS, shape.key_dim // 2).float()
         self._rope = Rope(torch.cat([angles.cos(), angles.sin()], 1), model.rope.adjacent)
@@ -51,8 +56,11 @@ class AttentionCheck:
         return self._step([SHARED_TOKENS + 30, 50]) + self._expanded()
 
     def decode(self) -> list[float]:
-        """As each kind of graph launches it. The drafts cross the end of a page."""
-        return self._step([1, 1], Bucket(4, 1)) + self._step([SHORT_ROW, 3], Bucket(2, SHORT_ROW)) + self._step([1, 2])
+        """As a graph launches it, and as an eager step does."""
+        return self._step([1, 1], Bucket(4, 1)) + self._step([1, 2])
+
+    def drafts(self) -> list[float]:
+        return self._step([SHORT_ROW, 3], Bucket(2, SHORT_ROW))
 
     def shared_prefix(self) -> list[float]:
         return self._step([1, 1], Bucket(2, 1), grouped=True)
@@ -75,7 +83,8 @@ class AttentionCheck:
         if layout.tails:
             tail = Region(layout.tails.layers[layer], arena(count, layout.tails.page_bytes), on_device)
             exact = ExactParts(tail, Region(layout.first_tokens[layer], arena(1, layout.page_bytes), on_device))
-        return self._backend.open_cache(layout.layers[layer], arena(count, layout.page_bytes), on_device, exact)
+        own = replace(layout.layers[layer], shape=self._shape)
+        return self._backend.open_cache(own, arena(count, layout.page_bytes), on_device, exact)
 
     def _step(self, counts: list[int], bucket: Bucket | None = None, grouped: bool = False) -> list[float]:
         return self._compare(self._attend(upload(self._device, self._advance(counts, bucket, grouped))), counts)

@@ -23,6 +23,6 @@ def share_of_bound(result: Tensor, exact: Tensor, in_dtype: Tensor, in_format: T
 
 
 def _error(result: Tensor, exact: Tensor) -> float:
-    """Of the worst token, relative to its exact length."""
+    """Of the worst token, relative to its exact length, or to the mean if that is more: an expert may be dead."""
     errors, lengths = (x.flatten(1).norm(dim=1).cpu() for x in (result.float() - exact, exact))
-    return float((errors / lengths).max())
+    return float((errors / lengths.maximum(lengths.mean())).max())

@@ -44,28 +44,25 @@ def self_check(
     It touches no state of the engine's and talks to no other rank. `most_tokens` is a step's.
     """
     began, shares, flags = time.perf_counter(), dict[str, float](), dict[str, str | None]()
-    part = Part("its inputs", list)
-    try:
-        for part in _parts(model, layout, device, settings, most_tokens):
+    for part in _parts(model, layout, device, settings, most_tokens):
+        try:
             shares[part.name] = float(np.max([shares.get(part.name, 0), *part.check()]))  # NumPy's keeps a NaN
             flags[part.name] = part.avoided_by
-    except torch.OutOfMemoryError:
-        log.warning("The self-check ends early, at %s, for lack of GPU memory.", part.name)
-    except Exception as error:
-        log.exception("The self-check could not run.")
-        raise _refusal(device, [_failure(part.name, type(error).__name__, part.avoided_by)]) from None
-    else:
-        if all(share <= 1 for share in shares.values()):
-            log.info("The self-check passed in %.1f s", time.perf_counter() - began)
+        except torch.OutOfMemoryError:
+            log.warning("The self-check skips %s, for lack of GPU memory.", part.name)
+        except Exception as error:
+            log.exception("The self-check could not run.")
+            raise _refusal(device, [_failure(part.name, type(error).__name__, part.avoided_by)]) from None
     if failures := [_failure(name, _how_far(share), flags[name]) for name, share in shares.items() if not share <= 1]:
         raise _refusal(device, failures)
+    log.info("The self-check passed in %.1f s", time.perf_counter() - began)
     return shares
 
 
 def _parts(
     model: Decoder, layout: CacheLayout, device: Device, settings: EngineSettings, most_tokens: int
 ) -> Iterator[Part]:
-    """Only what these settings use."""
+    """Without those that the settings turn off."""
     generator = torch.Generator(device.torch_device).manual_seed(0)
 
     def random(*shape: int, dtype: torch.dtype = model.norm.dtype) -> Tensor:
@@ -78,6 +75,8 @@ def _parts(
         attention = AttentionCheck(model, layout, layer, device, random)
         yield Part("prefill", attention.prefill, exact_cache)
         yield Part("decode", attention.decode, exact_cache)
+        if settings.speculation and not settings.enforce_eager:
+            yield Part("drafts", attention.drafts, "--no-speculation")
         if settings.prefix_attention and is_full:
             yield Part("a shared prefix", attention.shared_prefix, "--no-prefix-attention")
         if not settings.enforce_eager:

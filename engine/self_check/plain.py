@@ -42,7 +42,7 @@ def norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
 
 def linear(x: Tensor, weight: Weight) -> Tensor:
     matrix = unpack(weight)
-    values = matrix.dequantized(x.dtype)[:, : x.shape[1]].to(x.dtype)
+    values = matrix.dequantized(x.dtype).to(x.dtype)
     out = functional.linear(x, values, None if matrix.bias is None else matrix.bias.to(x.dtype))
     if not weight.gated:
         return out

@@ -28,12 +28,7 @@ class Weight(NamedTuple):
     bias: Tensor | None
     scales: Tensor | None  # [experts,] blocks or 1, out
     gated: bool
-
-    @property
-    def size(self) -> tuple[int, int]:
-        """Outputs and inputs. FP8 inputs count the padding of their last block."""
-        outputs, words = self.values.shape[-2:]
-        return outputs, words if self.scales is None else 2 * words
+    size: tuple[int, int]  # outputs and inputs
 
 
 class Assignment(NamedTuple):
@@ -45,21 +40,24 @@ class Assignment(NamedTuple):
 
 def pack(matrix: Matrix, gated: bool) -> Weight:
     values, bias, scales = matrix
+    size = values.shape[-2], values.shape[-1]
     if scales is None:
         # Matrices by head are views of one that is also packed whole.
-        return Weight(values if values.dim() == 3 else values.contiguous(), bias, None, gated)
+        return Weight(values if values.dim() == 3 else values.contiguous(), bias, None, gated, size)
     values = values.view(torch.uint8)
     if missing := -values.shape[-1] % FP8_BLOCK:
         values = torch.nn.functional.pad(values, (0, missing))
     words = values.unflatten(-1, (-1, 2, FP8_BLOCK // 2)).mT.flatten(-3).view(torch.int16)
-    return Weight(words, bias, scales.mT.contiguous(), gated)
+    return Weight(words, bias, scales.mT.contiguous(), gated, size)
 
 
 def unpack(weight: Weight) -> Matrix:
-    """What `pack` took, but for zeros that fill an FP8 row's last block."""
+    """What `pack` took."""
     if weight.scales is None:
         return Matrix(weight.values, weight.bias)
-    values = weight.values.view(torch.uint8).unflatten(-1, (-1, FP8_BLOCK // 2, 2)).mT.flatten(-3)
+    values = (
+        weight.values.view(torch.uint8).unflatten(-1, (-1, FP8_BLOCK // 2, 2)).mT.flatten(-3)[..., : weight.size[1]]
+    )
     return Matrix(values.view(torch.float8_e4m3fn), weight.bias, weight.scales.mT)
 
 

@@ -55,7 +55,7 @@ def test_slices_of_uneven_length_sum_to_the_product(rig, backend, gated, scales)
             out = matmul.matmul(rig.put(x), weight, each, BF16)
             assert_near(out, oracle.linear(x, values, bias, gated), TOLERANCE[BF16])
             assert torch.equal(out, matmul.matmul(rig.put(x), weight, each, BF16))
-    assert torch.equal(matmul.unpack(weight).values[:, :1600].float(), matrix.values.float())
+    assert torch.equal(matmul.unpack(weight).values.float(), matrix.values.float())
 
 
 @pytest.mark.parametrize("slots", [[0], [0, 1, 2] + [-1] * 77], ids=len)

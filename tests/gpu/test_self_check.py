@@ -2,20 +2,22 @@
 
 import functools
 import json
+from dataclasses import replace
 
 import pytest
 import torch
 import triton
 from octavo.configs.errors import OctavoError
+from octavo.configs.retention import Retention
 from octavo.engine.device import CudaDevice, Device
 from octavo.engine.self_check.parts import self_check
 from octavo.engine.staging import Graph
-from octavo.kernels.gpu import backend, dense, matmul, pages, plan, router, rowwise, sampling
+from octavo.kernels.gpu import attention, backend, dense, matmul, pages, plan, router, rowwise, sampling
 from support.replay import ReplayingDevice
 from support.running import start
-from support.tiny import tiny_checkpoint
+from support.tiny import read_tensors, tiny_checkpoint, write_checkpoint
 
-PARTS = ["prefill", "decode", "a shared prefix", "a replayed graph", "linear layers", "experts", "sampling"]
+PARTS = ["prefill", "decode", "drafts", "a shared prefix", "a replayed graph", "linear layers", "experts", "sampling"]
 PARTS += ["a page's round trip"]
 REAL_LATENT = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
 FP8 = {"quantization_config": {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]}}
@@ -138,7 +140,8 @@ FAULTS = {
     "a long prompt": (lose_keys("wide", lambda rows: rows.counts[0] > 400), "prefill", None),
     "expanded attention's mask": (shift_dense_mask, "prefill", None),
     "latents read back": (read_the_wrong_page, "prefill", None),
-    "drafts": (lose_keys("narrow", lambda rows: rows.counts[0] == 8), "decode", None),
+    "drafts": (lose_keys("narrow", lambda rows: rows.counts[0] == 8), "drafts", "--no-speculation"),
+    "decode": (lose_keys("narrow", lambda rows: rows.bucket == (4, 1)), "decode", None),
     "groups": (lose_keys("padded_wide", lambda rows: rows.groups), "a shared prefix", "--no-prefix-attention"),
     "a graph's inputs": (replay_stale_inputs, "a replayed graph", "--enforce-eager"),
     "the residual": (forget_the_residual, "linear layers", None),
@@ -161,7 +164,7 @@ def test_a_planted_fault_is_named_with_the_versions_and_the_way_around(checker, 
     assert "Error" not in message, "the check must see a wrong result, and not a crash"
     assert all(word in message for word in (torch.__version__, triton.__version__, "--no-self-check", flag or ""))
     if flag:
-        avoiding = {"prefix_attention": False, "enforce_eager": True, "host_cache_gb": 0}
+        avoiding = {"speculation": False, "prefix_attention": False, "enforce_eager": True, "host_cache_gb": 0}
         assert part not in check(**{name: x for name, x in avoiding.items() if name.replace("_", "-") in flag})
 
 
@@ -182,5 +185,20 @@ def test_a_crash_names_its_part_and_a_lack_of_memory_stops_nothing(checker, tiny
     with pytest.raises(OctavoError, match=r"sampling \(RuntimeError\).*--no-self-check"):
         check()
     error = torch.OutOfMemoryError()
-    assert "decode" in check()
-    assert "ends early, at sampling" in caplog.text
+    assert "a page's round trip" in check()
+    assert "skips sampling" in caplog.text
+
+
+def test_a_window_that_is_wider_than_its_sequences_is_still_checked(checker, tmp_path, monkeypatch):
+    def ignore_the_window(q, q_latent, results, cache, *rest):
+        return q, q_latent, results, cache._replace(shape=replace(cache.shape, retention=Retention(0, 4096))), *rest
+
+    check = checker(tiny_checkpoint(tmp_path, "mistral", sliding_window=2048))
+    change_arguments(monkeypatch, attention, "attend_items", ignore_the_window)
+    with pytest.raises(OctavoError, match="wrong: prefill"):
+        check()
+
+
+def test_a_dead_expert_is_no_fault(checker, tiny, tmp_path):
+    tensors = {name: x * (1e-12 if ".experts.1." in name else 1) for name, x in read_tensors(tiny("mixtral")).items()}
+    assert_wide_margin(checker(write_checkpoint(tmp_path / "dead", tiny("mixtral"), tensors))())
