@@ -128,5 +128,9 @@ def _read_config(name: str) -> Iterator[Given]:
     except yaml.MarkedYAMLError as error:  # its full text quotes the line, which may hold a key
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise OctavoError(f"Line {line} of {name} is not valid YAML: {error.problem}.") from None
+    except RecursionError:
+        raise OctavoError(f"{name} is nested too deeply.") from None
+    except (OverflowError, ValueError):  # PyYAML passes on what chr() raises
+        raise OctavoError(f"{name} has a \\U escape that is no character.") from None
     except yaml.YAMLError:
         raise OctavoError(f"{name} is not text in UTF-8.") from None

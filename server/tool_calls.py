@@ -99,7 +99,7 @@ FORMATS = {
     "llama3_json": ToolFormat(
         call='{"name": "NAME", "parameters": ARGUMENTS}',
         separator="; ",
-        head=r"[\s;]*(?:<\|python_tag\|>)?",
+        head=r"[\s;]*+(?:<\|python_tag\|>)?",
         tail=r"[\s;]*",
     ),
     "mistral": ToolFormat(
@@ -108,7 +108,7 @@ FORMATS = {
         separator=", ",
         end="]",
         opener="[TOOL_CALLS]",
-        head=r"\s*(?:\]?\s*\[TOOL_CALLS\]\s*\[?|,)",
+        head=r"\s*+(?:\]?\s*\[TOOL_CALLS\]\s*+\[?|,)",
         tail=r"\s*\]",
     ),
     "mistral_v11": ToolFormat(

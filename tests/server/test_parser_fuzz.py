@@ -162,7 +162,14 @@ def test_replies_read_the_same_however_they_are_cut(name, random):
     assert called
 
 
-@pytest.mark.xfail(raises=(RecursionError, OverflowError), reason="PyYAML raises these past the loader")
+@pytest.mark.parametrize("name", FORMATS)
+def test_white_space_around_a_call_is_read_once(name):
+    """Backtracking through it would take hours."""
+    tools, space = FORMATS[name], " " * 1_000_000
+    for start in ("", tools.opener, tools.write([ToolCall("f", "{}")])):
+        assert tools.read(start + space + "x")[1].endswith("x")
+
+
 def test_config_files_load_or_get_one_message(random, tmp_path):
     lines = b"model: a/b\nmax-model-len: 8k\nno_speculation: yes\napi_key:\n  - a\n  - 'b'\nlayer-budgets: [64, 128]\n"
     settings = {name: field.default for name, field in ServerSettings.model_fields.items()} | {"model": "a/b"}
