@@ -47,6 +47,10 @@ class PageCache:
         """The most that it holds, to compute the tokens it knows."""
         return sum(rule.peak_pages(sequence.known, self.chunk) for rule in self.lanes)
 
+    def pages_to_admit(self, sequence: Sequence) -> int:
+        """How many of the available pages a waiting sequence would take."""
+        return self.peak_pages(sequence) - self._free_of_charge(self.lookup(sequence, whole_pages=True))
+
     def page_share(self, sequence: Sequence) -> float:
         """A running sequence's `peak_pages`, with a prefix that others hold too divided among them. An estimate."""
         last_inherited = sequence.pages[0][sequence.inherited - 1] if sequence.inherited else ABSENT
@@ -180,16 +184,16 @@ class PageCache:
         return resident, loads
 
     def _fits(self, hit: Hit, need: int) -> bool:
-        if need <= self.available:
-            return True
-        # Whole pages that others hold anyway cost nothing, unless a window will replace them with new ones.
-        free_of_charge = sum(
+        return need <= self.available or need - self._free_of_charge(hit) <= self.pool.available
+
+    def _free_of_charge(self, hit: Hit) -> int:
+        """Whole pages that others hold anyway cost nothing, unless a window will replace them with new ones."""
+        return sum(
             (page := node.pages[DEVICE][lane]) != ABSENT and self.pool.holders[page] > 0
             for lane, rule in enumerate(self.lanes)
             if rule.is_full
             for node in hit.nodes[: hit.tokens // PAGE_TOKENS]
         )
-        return need - free_of_charge <= self.pool.available
 
     def _attach(self, sequence: Sequence, slot: int, hit: Hit) -> None:
         whole = hit.tokens // PAGE_TOKENS

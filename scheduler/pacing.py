@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 GAP_SECONDS = 0.5  # between a stream's tokens, while prompts are computed beside it
-SHARED_STEP_SECONDS = 0.05  # while several tenants are active, as each arrival first waits for the step under way
+SHARED_STEP_SECONDS = 0.05  # beside a light tenant, whose next request must first wait for the step under way
 LEAST_CHUNK = 64  # in smaller steps, most of the time goes to reading the weights
 SMALL_STEP = 1 / 8  # of the token budget
 
@@ -36,7 +36,7 @@ class Pacer:
         self.token_seconds += (seconds / tokens - self.token_seconds) * min(1, tokens / LEAST_CHUNK)
 
     def budget(self, decode_tokens: int, is_shared: bool) -> PromptBudget:
-        """`is_shared` says whether several tenants have been active lately."""
+        """`is_shared` says whether, beside others, a tenant with no backlog has been active lately."""
         most = self._max_tokens - decode_tokens
         if is_shared:
             most = min(most, max(LEAST_CHUNK, SMALL_STEP * self._max_tokens, SHARED_STEP_SECONDS / self.token_seconds))

@@ -26,6 +26,11 @@ class WaitingQueue:
         sequence.expected_hit = None
         insort(self.sequences, sequence, key=order)
 
+    def put_first(self, sequence: Sequence) -> None:
+        """Within its priority."""
+        sequence.place = min(other.place for other in self.sequences) - 1
+        self.sequences.sort(key=order)
+
     def ranked_front(self, step: int) -> list[Sequence]:
         """The first sequences, once newcomers and, now and then, the others have been matched against the cache."""
         if is_stale := step >= self._ranked_at + RANKING_INTERVAL:
@@ -35,7 +40,8 @@ class WaitingQueue:
         for sequence in dict.fromkeys(newcomers + front) if is_stale else newcomers:
             if matched < RANKED_TOKENS and sequence.arrival - sequence.place < HEAD_START // 2:
                 sequence.expected_hit = self._cached_tokens(sequence)
-                sequence.place = sequence.arrival - HEAD_START * sequence.expected_hit // sequence.known
+                head_start = HEAD_START * sequence.expected_hit // sequence.known
+                sequence.place = min(sequence.place, sequence.arrival - head_start)
                 matched += sequence.expected_hit
         if matched or is_stale:
             self.sequences.sort(key=order)

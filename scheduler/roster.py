@@ -4,10 +4,12 @@ from collections.abc import Iterable
 from itertools import count, islice
 
 from .cache import PageCache, Room
-from .sequence import Sequence
+from .sequence import PageWait, Sequence
 from .tenants import Tenant, Tenants
 
 EDITS_A_STEP = 1 << 13  # a cached prompt takes none of the token budget, but its pages take the host's time
+ASKING_INTERVAL = 16  # steps after which a refused sequence looks again, as it may now share more pages
+OVERTAKING_RATIO = 4  # how much shorter a prompt must be, to pass one of its own tenant that waits for pages
 
 
 class Roster:
@@ -22,110 +24,147 @@ class Roster:
         self._free_slots = list(reversed(range(slots)))
         self._arrivals = count()
         self._stuck: dict[Sequence, int] = {}  # running, and the pages that the last step could not give it
-        self._refused: dict[Sequence, int] = {}  # waiting, and the available pages that it found too few
-        self._lacking: dict[Sequence, int] = {}  # refused in the last step, and by how many pages
+        self._just_refused: list[Sequence] = []
+        self._claims: dict[Sequence, int] = {}  # waiting, and the pages that were freed for it by preemption
+        self._step = 0
+        self._spare_pages: int | None = None  # for newcomers, worked out when first needed
 
     def add(self, sequence: Sequence) -> None:
-        sequence.arrival = next(self._arrivals)
-        self.tenants.of(sequence).waiting.add(sequence)
+        """One that has run before keeps its age, and waits as a preempted one does."""
+        if sequence.cached is None and not sequence.started:
+            sequence.arrival = next(self._arrivals)
+        else:
+            sequence.page_wait = PageWait(self._step)
+        tenant = self.tenants.of(sequence)
+        tenant.waiting.add(sequence)
+        tenant.least_refusal = None
+        self.tenants.note_change()
 
     def remove(self, sequence: Sequence, failed: bool = False) -> None:
         """From its slot or from the queue. What it computed stays cached, unless it `failed`."""
         tenant = self.tenants.of(sequence)
-        self.forget_refusals()
         if sequence.slot < 0:
-            tenant.waiting.sequences.remove(sequence)
+            self._leave_queue(tenant, sequence)
             return
         self.cache.release(sequence, failed)
         self.running.remove(sequence)
         tenant.running.remove(sequence)
+        self.tenants.note_change()
         self._stuck.pop(sequence, None)
         self._free_slots.append(sequence.slot)
         sequence.leave_device()
 
     def requeue(self, sequence: Sequence) -> None:
         self.remove(sequence)
-        sequence.make_overdue()
-        self.tenants.of(sequence).waiting.add(sequence)
-
-    def forget_refusals(self) -> None:
-        """Pages may have come free, or into the cache."""
-        self._refused.clear()
+        self.add(sequence)
 
     def note_stuck(self, sequence: Sequence, end: int) -> None:
         """The pool had no pages for its row up to `end`. Before the next step it will."""
         self._stuck[sequence] = len(self.cache.new_pages(sequence, end))
 
-    def make_room(self) -> None:
-        """Before a step: preempts for running sequences that are stuck, then for waiting ones that have a claim."""
+    def begin_step(self, step: int) -> None:
+        """Preempts for running sequences that are stuck, and then for waiting ones that have a claim."""
+        self._step = step
         while self._stuck and sum(self._stuck.values()) > self.cache.available:
             self._preempt([self.tenants.victim_for_growth()])
         self._stuck.clear()
-        lacking, self._lacking = self._lacking, {}
+        refused, self._just_refused = self._just_refused, []
+        for sequence in refused:
+            self._claim_pages(sequence)
+        # A claim that has lost its first place could keep out the very sequence that it now waits behind.
+        self._claims = {
+            each: pages for each, pages in self._claims.items() if self.tenants.of(each).next_waiting is each
+        }
         for tenant in self.tenants:
-            if (sequence := tenant.next_waiting) is None:
-                continue
-            victims = self.tenants.victims_for_pages(sequence, lacking[sequence]) if sequence in lacking else []
-            if not (victims or self._free_slots) and (victim := self.tenants.victim_for_slot(sequence)):
-                victims = [] if self._awaits_prefix(sequence) else [victim]
-            if victims:
-                self._preempt(victims)
-                sequence.make_overdue()  # or its victims would come straight back
+            if (sequence := tenant.next_waiting) and len(self._free_slots) <= self.tenants.slots_kept_from(tenant):
+                victim = self.tenants.victim_for_slot(tenant, sequence)
+                if victim and not self._awaits_prefix(sequence):
+                    self._preempt([victim])
+        self._spare_pages = None
 
-    def free_slots_for(self, tenant: Tenant) -> int:
-        """How many of the tenant's waiting sequences could be admitted to this step, pages allowing."""
-        if not (tenant.next_waiting and self._free_slots) or len(self.cache.edits) >= EDITS_A_STEP:
-            return 0
-        return max(0, len(self._free_slots) - self.tenants.slots_kept_from(tenant))
+    def may_admit(self, tenant: Tenant) -> bool:
+        """Whether any of the tenant's waiting sequences could be admitted to this step."""
+        if not (tenant.waiting.sequences and self._free_slots) or len(self.cache.edits) >= EDITS_A_STEP:
+            return False
+        if tenant.least_refusal and self._is_still_refused(tenant.least_refusal):
+            return False
+        return len(self._free_slots) > self.tenants.slots_kept_from(tenant)
 
-    def may_start(self, sequence: Sequence) -> bool:
+    def may_start(self, tenant: Tenant, sequence: Sequence) -> bool:
         """Whether a waiting sequence is free to ask for pages. It does not look into the cache."""
-        tenant = self.tenants.of(sequence)
         first = tenant.waiting.sequences[0]
-        if first is not sequence and first.overtaken is not None:  # the first waits for pages
-            is_much_smaller = 2 * sequence.tokens_to_compute <= first.tokens_to_compute
-            if first.is_overdue or sequence.priority > first.priority or not is_much_smaller:
+        if first is not sequence and first.page_wait:
+            is_much_smaller = OVERTAKING_RATIO * sequence.tokens_to_compute <= first.tokens_to_compute
+            if sequence.priority > first.priority or not is_much_smaller:
                 return False
-        if self._refused.get(sequence, -1) >= self.cache.available:
+        if sequence.page_wait and self._is_still_refused(sequence.page_wait):
+            self._note_refusal(tenant, sequence.page_wait)
             return False
         return not self._awaits_prefix(sequence)
 
-    def admit(self, sequence: Sequence, following: Iterable[Sequence], step: int) -> Room:
+    def admit(self, tenant: Tenant, sequence: Sequence, following: Iterable[Sequence]) -> Room:
         """Gives it a slot and its cached prefix if the result is NOW. `following` would be admitted after it."""
-        cache, tenant = self.cache, self.tenants.of(sequence)
-        if self.tenants.must_leave_pages(tenant):
-            self._refused[sequence] = cache.available
-            return Room.NONE
-        # A page for each running sequence, or the newcomer would soon be preempted again.
-        reserved = self.owed_pages + len(self.running) * len(cache.lanes)
         burst = [sequence, *islice(following, len(self._free_slots) - 1)]
-        if (room := cache.admit(sequence, self._free_slots[-1], reserved, burst)) is Room.NONE:
-            self._refused[sequence], sequence.overtaken = cache.available, sequence.overtaken or 0
-            self._lacking[sequence] = reserved + cache.peak_pages(sequence) - cache.available
-        if room is not Room.NOW:
-            return room
-        tenant.waiting.sequences.remove(sequence)
-        self._free_slots.pop()
-        for sequences in (self.running, self.behind, tenant.running):
-            sequences.append(sequence)
-        if sequence.is_overdue:  # others may have been refused for its sake
-            self.forget_refusals()
-        sequence.admitted_at, sequence.overtaken = step, None
-        self.admissions.append((sequence.slot, sequence.id))
-        for other in self.tenants:
-            if (first := other.next_waiting) and first.overtaken is not None:
-                first.overtaken += 1
+        room = self.cache.admit(sequence, self._free_slots[-1], self._reserved_from(sequence), burst)
+        if room is Room.NONE:
+            wait = sequence.page_wait = sequence.page_wait or PageWait(self._step)
+            wait.pages, wait.asks_again_at = self.cache.pages_to_admit(sequence), self._step + ASKING_INTERVAL
+            self._note_refusal(tenant, wait)
+            self._just_refused.append(sequence)
+        elif room is Room.NOW:
+            self._leave_queue(tenant, sequence)
+            self._free_slots.pop()
+            for sequences in (self.running, self.behind, tenant.running):
+                sequences.append(sequence)
+            sequence.admitted_at, self._spare_pages = self._step, None
+            self.admissions.append((sequence.slot, sequence.id))
+            for other in self.tenants:
+                if (first := other.next_waiting) and first.page_wait:
+                    first.page_wait.overtaken += 1
         return room
 
     @property
     def owed_pages(self) -> int:
         """What the sequences that are behind will soon take."""
-        return sum(map(self.cache.owed, self.behind))
+        return sum(self.cache.owed(sequence) for sequence in self.behind if sequence.slot >= 0)
+
+    def _reserved_from(self, sequence: Sequence | None) -> int:
+        """It includes a page for each running sequence, or a newcomer would soon be preempted again."""
+        claimed = 0 if sequence in self._claims else sum(self._claims.values())
+        return self.owed_pages + len(self.running) * len(self.cache.lanes) + claimed
+
+    def _is_still_refused(self, wait: PageWait) -> bool:
+        if self._spare_pages is None:
+            self._spare_pages = self.cache.available - self._reserved_from(None)
+        return self._step < wait.asks_again_at and wait.pages > self._spare_pages
+
+    def _note_refusal(self, tenant: Tenant, wait: PageWait) -> None:
+        least = tenant.least_refusal
+        is_less = not least or least.asks_again_at <= self._step or wait.pages < least.pages
+        if is_less and tenant.waiting.sequences[0].page_wait:
+            tenant.least_refusal = wait
+
+    def _claim_pages(self, sequence: Sequence) -> None:
+        """For a sequence that the last step refused. It may since have been aborted, or lost its first place."""
+        self._claims.pop(sequence, None)
+        if not (wait := sequence.page_wait) or (tenant := self.tenants.of(sequence)).next_waiting is not sequence:
+            return
+        lacking = self._reserved_from(sequence) + wait.pages - self.cache.available
+        if lacking > 0 and (victims := self.tenants.victims_for_pages(tenant, sequence, lacking)):
+            self._preempt(victims)
+            tenant.waiting.put_first(sequence)  # ahead of its victims
+            self._claims[sequence], wait.asks_again_at = wait.pages, self._step
+
+    def _leave_queue(self, tenant: Tenant, sequence: Sequence) -> None:
+        tenant.waiting.sequences.remove(sequence)
+        tenant.least_refusal = sequence.page_wait = None
+        self._claims.pop(sequence, None)
+        self.tenants.note_change()
 
     def _awaits_prefix(self, sequence: Sequence) -> bool:
         """Requests with one prefix compute it once. But none waits for a sequence that is served after it."""
         leaders = (leader for leader in self.behind if leader.slot >= 0 and leader.priority <= sequence.priority)
-        return not sequence.is_overdue and any(self.cache.is_computed_next(sequence, leader) for leader in leaders)
+        return any(self.cache.is_computed_next(sequence, leader) for leader in leaders)
 
     def _preempt(self, victims: list[Sequence]) -> None:
         self.preemptions += len(victims)

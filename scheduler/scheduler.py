@@ -83,13 +83,15 @@ class Scheduler:
     def schedule(self) -> Step:
         self._step += 1
         self.cache.index.unwritten.clear()
-        self.roster.make_room()
+        self.roster.begin_step(self._step)
         rows: list[Row] = []
         decode_tokens = self._add_decode_rows(rows)
         if self.roster.behind or len(self.running) < len(self.sequences):
-            budget = self.pacer.budget(decode_tokens, is_shared=len(self.roster.tenants) > 1)
+            budget = self.pacer.budget(decode_tokens, is_shared=self.roster.tenants.has_light_one)
+            with_prompts = {self.roster.tenants.of(sequence) for sequence in self.roster.behind}
             for tenant in self.roster.tenants.in_turn():
-                self._add_prompt_rows(rows, tenant, budget)
+                if budget.spent < budget.most and (tenant in with_prompts or self.roster.may_admit(tenant)):
+                    self._add_prompt_rows(rows, tenant, budget)
         return self._build(rows)
 
     def commit(self, sampled: list[int], broken: Collection[int] = (), seconds: float = 0.0) -> Progress:
@@ -135,7 +137,6 @@ class Scheduler:
 
     def finish_transfer(self, transfer: int, seconds: float | None) -> None:
         self.cache.offload.finish(transfer, seconds)
-        self.roster.forget_refusals()
         if sequence := self.cache.parked.pop(transfer, None):
             sequence.loading = False
             if seconds is None:
@@ -172,24 +173,25 @@ class Scheduler:
 
     def _add_prompt_rows(self, rows: list[Row], tenant: Tenant, budget: PromptBudget) -> None:
         """A tenant's turn: it takes what it can of the budget, for prompts under way and new ones alike."""
-        if budget.spent >= budget.most:
-            return
         roster, spent_before, spent_on_oldest, refusals = self.roster, budget.spent, 0, 0
-        prompts, oldest = self._prompts_in_order(tenant, budget.most - budget.spent)
+        may_admit = roster.may_admit(tenant)
+        prompts, oldest = self._prompts_in_order(tenant, budget.most - budget.spent, may_admit)
         for place, sequence in enumerate(prompts):
             if budget.spent >= budget.most:
                 break
             if sequence.slot < 0:
-                if refusals >= MOST_REFUSALS or not (roster.free_slots_for(tenant) and roster.may_start(sequence)):
+                if not may_admit or not roster.may_start(tenant, sequence):
                     continue
                 following = (other for other in islice(prompts, place + 1, None) if other.slot < 0)
-                if roster.admit(sequence, following, self._step) is not Room.NOW:
+                if roster.admit(tenant, sequence, following) is not Room.NOW:
                     refusals += 1
+                    may_admit = refusals < MOST_REFUSALS
                     continue
+                may_admit = roster.may_admit(tenant)
             if sequence.loading:
                 continue
             if not (tokens := budget.offer(sequence.tokens_to_compute)):
-                refusals = MOST_REFUSALS  # more admissions would only hold slots
+                may_admit = False  # more admissions would only hold slots
                 continue
             end, is_last_chunk = sequence.computed + tokens, tokens == sequence.tokens_to_compute
             if (room := self._add_row(rows, sequence, end, 0)) is Room.NONE:
@@ -204,21 +206,21 @@ class Scheduler:
             roster.tenants.charge(tenant, spent)
             tenant.oldest_is_due = 2 * spent_on_oldest < spent
 
-    def _prompts_in_order(self, tenant: Tenant, tokens: int) -> tuple[list[Sequence], Sequence | None]:
+    def _prompts_in_order(self, tenant: Tenant, tokens: int, may_admit: bool) -> tuple[list[Sequence], Sequence | None]:
         """The tenant's prompts that may get tokens, and the oldest of them.
 
         If they need more than `tokens`, the shortest of a priority goes first. So that the oldest cannot starve, it
         goes first after each turn in which it got less than half.
         """
         prompts = [sequence for sequence in self.roster.behind if self.roster.tenants.of(sequence) is tenant]
-        if self.roster.free_slots_for(tenant):
+        if may_admit:
             has_rivals = len(prompts) + len(tenant.waiting.sequences) > 1
             prompts += tenant.waiting.ranked_front(self._step) if has_rivals else tenant.waiting.sequences
         prompts.sort(key=order)
         oldest = prompts[0] if prompts else None
         if sum(sequence.tokens_to_compute for sequence in prompts) > tokens:
             due = {
-                sequence for sequence in prompts if sequence.is_overdue or (sequence is oldest and tenant.oldest_is_due)
+                sequence for sequence in prompts if sequence.page_wait or (sequence is oldest and tenant.oldest_is_due)
             }
             prompts.sort(key=lambda sequence: (sequence.priority, 0 if sequence in due else sequence.tokens_to_compute))
         return prompts, oldest

@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Collection
+from dataclasses import dataclass
 from functools import cached_property
 
 from ..configs.retention import UNBOUNDED
@@ -9,6 +10,20 @@ from ..configs.sampling import Sampling
 from .prefix import Node
 
 MOST_OVERTAKEN = 64
+
+
+@dataclass(slots=True)
+class PageWait:
+    """Of a sequence that the pool has refused or preempted."""
+
+    since: int  # a step
+    overtaken: int = 0  # by admissions of any tenant
+    pages: int = 0  # that it needed when it last asked
+    asks_again_at: int = 0  # a step, unless those pages are there sooner
+
+    @property
+    def is_overdue(self) -> bool:
+        return self.overtaken >= MOST_OVERTAKEN
 
 
 class Sequence:
@@ -21,7 +36,7 @@ class Sequence:
         self.limit = self.prompt_length + sampling.max_tokens
         self.arrival = self.place = 0  # `place` is `arrival`, less a head start for a cached prefix
         self.expected_hit: int | None = None  # tokens that were cached when the queue last looked
-        self.overtaken: int | None = None  # by admissions, since the pool first had too few pages for it
+        self.page_wait: PageWait | None = None
         self.cached: int | None = None  # prompt tokens found at the first admission
         self.restored = 0  # of those, in the host tier
         self.started = False
@@ -45,14 +60,6 @@ class Sequence:
     def tokens_to_compute(self) -> int:
         """Before it can sample. While it waits, an estimate."""
         return self.known - (self.computed if self.slot >= 0 else self.expected_hit or 0)
-
-    @property
-    def is_overdue(self) -> bool:
-        """Whether it waits for pages, and may no longer be overtaken."""
-        return self.overtaken is not None and self.overtaken >= MOST_OVERTAKEN
-
-    def make_overdue(self) -> None:
-        self.overtaken = MOST_OVERTAKEN
 
     def leave_device(self) -> None:
         self._start_over(len(self.tokens))

@@ -3,11 +3,14 @@
 `priority` counts only among a tenant's own sequences, so no tenant gains by it.
 """
 
+from bisect import bisect_left
+from collections import Counter
 from collections.abc import Callable, Iterator
 
 from .cache import PageCache
+from .prefix import ABSENT
 from .queue import WaitingQueue
-from .sequence import Sequence
+from .sequence import PageWait, Sequence
 
 ACTIVE_SECONDS = 30  # of steps, for which a tenant with no sequence still counts as active
 
@@ -24,6 +27,7 @@ class Tenant:
         self.served = 0  # prompt tokens, or more if it has left its share unused
         self.oldest_is_due = False  # shorter prompts had most of its last turn, so its oldest one starts the next
         self.active_at = 0.0
+        self.least_refusal: PageWait | None = None  # of its waiting sequences', if the first of them has one
 
     @property
     def next_waiting(self) -> Sequence | None:
@@ -38,12 +42,13 @@ class Tenants:
         self._cache, self._most_credit = cache, most_credit
         self._by_name: dict[str, Tenant] = {}
         self._clock, self._most_served = 0.0, 0
+        # Worked out when first needed after a change, as every tenant asks for them in every step.
+        self._waiting_loads: list[int] | None = None  # how many sequences each tenant that has any waiting runs
+        self._held: dict[Tenant, float] | None = None
+        self._busiest: Tenant | None = None
 
     def __iter__(self) -> Iterator[Tenant]:
         return iter(self._by_name.values())
-
-    def __len__(self) -> int:
-        return len(self._by_name)
 
     def of(self, sequence: Sequence) -> Tenant:
         if (tenant := self._by_name.get(sequence.owner[0])) is None:
@@ -54,6 +59,7 @@ class Tenants:
     def pass_time(self, seconds: float) -> None:
         """Forgets the tenants that have long been idle."""
         self._clock += seconds
+        self._held = None  # sequences grow
         for name, tenant in list(self._by_name.items()):
             if not (tenant.running or tenant.next_waiting) and tenant.active_at < self._clock - ACTIVE_SECONDS:
                 del self._by_name[name]
@@ -68,60 +74,82 @@ class Tenants:
         tenant.served += prompt_tokens
         self._most_served = max(self._most_served, tenant.served)
 
+    @property
+    def has_light_one(self) -> bool:
+        """Whether, beside others, a tenant has no backlog, so that a step's length decides its time to first token."""
+        return len(self._by_name) > 1 and any(len(tenant.waiting.sequences) <= 1 for tenant in self)
+
+    def note_change(self) -> None:
+        """To be called when a tenant's lists have changed."""
+        self._waiting_loads = self._held = self._busiest = None
+
     def slots_kept_from(self, tenant: Tenant) -> int:
         """One for each waiting tenant that runs fewer sequences."""
-        return sum(other.next_waiting is not None and len(other.running) < len(tenant.running) for other in self)
-
-    def must_leave_pages(self, tenant: Tenant) -> bool:
-        """Whether a tenant that holds fewer pages has a sequence that may wait for them no longer."""
-        overdue = [
-            other for other in self if other is not tenant and (first := other.next_waiting) and first.is_overdue
-        ]
-        return bool(overdue) and min(map(self._pages, overdue)) < self._pages(tenant)
+        if self._waiting_loads is None:
+            self._waiting_loads = sorted(len(other.running) for other in self if other.waiting.sequences)
+        return bisect_left(self._waiting_loads, len(tenant.running))
 
     def victim_for_growth(self) -> Sequence:
         """For when running sequences outgrow the pool. Each tenant keeps one sequence for as long as it can."""
         if several := [tenant for tenant in self if len(tenant.running) > 1]:
-            largest = several[0] if len(several) == 1 else max(several, key=self._pages)
+            largest = several[0] if len(several) == 1 else max(several, key=self._held_pages().__getitem__)
             return max(largest.running, key=_importance)
         return max((each for tenant in self for each in tenant.running), key=lambda sequence: sequence.arrival)
 
-    def victim_for_slot(self, sequence: Sequence) -> Sequence | None:
-        """Of a tenant that would still run as many as the sequence's, or else one of its own of a lower priority."""
-        tenant, largest = self.of(sequence), max(self, key=lambda other: len(other.running))
-        if len(largest.running) > len(tenant.running) + 1:
-            return max(largest.running, key=_importance)
-        return max(
-            (each for each in tenant.running if each.priority > sequence.priority), key=_importance, default=None
-        )
+    def victim_for_slot(self, tenant: Tenant, sequence: Sequence) -> Sequence | None:
+        """Of a tenant that would still run as many as this one, or else one of its own of a lower priority."""
+        self._busiest = self._busiest or max(self, key=lambda other: len(other.running))
+        if len(self._busiest.running) > len(tenant.running) + 1:
+            candidates = self._busiest.running
+        else:
+            candidates = [each for each in tenant.running if each.priority > sequence.priority]
+        # Any slot will do, so the one with the least to lose.
+        return max(candidates, key=lambda each: (each.priority, -each.computed), default=None)
 
-    def victims_for_pages(self, sequence: Sequence, lacking: int) -> list[Sequence]:
-        """Chosen as for a slot, until they hold the pages that are lacking. None at all, if they cannot."""
-        tenant, victims, freed = self.of(sequence), [], 0.0
-        lower = sorted((each for each in tenant.running if each.priority > sequence.priority), key=_importance)
-        others = {
-            other: sorted(other.running, key=_importance) for other in self if other is not tenant and other.running
-        }
-        if not (lower or others):
-            return []
-        held = {other: self._pages(other) for other in others}
-        wanted = self._pages(tenant) + self._cache.peak_pages(sequence)
-        while freed < lacking:
-            richer = [
-                other
-                for other, running in others.items()
-                if running and held[other] - self._cache.page_share(running[-1]) >= wanted
+    def victims_for_pages(self, tenant: Tenant, sequence: Sequence, lacking: int) -> list[Sequence]:
+        """Enough to free the pages that a refused sequence lacks, or else none."""
+        cache, victims, released, freed = self._cache, dict[Sequence, None](), Counter[int](), 0
+        for victim in self._owing_pages(tenant, sequence):
+            if victim in victims:
+                continue
+            victims[victim] = None
+            pages = [page for lane in victim.pages for page in lane if page != ABSENT]
+            released.update(pages)
+            # A shared page comes free with its last holder. What was reserved for the victim is freed too.
+            freed += sum(released[page] == cache.pool.holders[page] for page in pages)
+            freed += cache.owed(victim) + len(cache.lanes)
+            if freed >= lacking:
+                return list(victims)
+        return []
+
+    def _owing_pages(self, tenant: Tenant, sequence: Sequence) -> Iterator[Sequence]:
+        """The running sequences that a refused one has a claim on, in the order in which they give way."""
+        wait = sequence.page_wait
+        assert wait is not None
+        if len(self._by_name) > 1:
+            # Those of the largest tenants, as long as these would still hold as many pages as this one.
+            wanted = self._held_pages()[tenant] + wait.pages
+            held = {other: pages for other, pages in self._held_pages().items() if pages > wanted}
+            running = {other: sorted(other.running, key=_importance) for other in held}
+            while held:
+                largest = max(held, key=held.__getitem__)
+                held[largest] -= self._cache.page_share(victim := running[largest].pop())
+                if held[largest] >= wanted:
+                    yield victim
+                else:
+                    del held[largest]
+        yield from sorted((each for each in tenant.running if each.priority > sequence.priority), key=_importance)[::-1]
+        if wait.is_overdue:
+            # Those that have overtaken it, or it would starve. Other tenants' only if its own has nothing else to run.
+            overtakers = [
+                each for each in tenant.running if each.admitted_at > wait.since and each.priority >= sequence.priority
             ]
-            if richer:
-                other = max(richer, key=held.__getitem__)
-                victims.append(others[other].pop())
-                held[other] -= self._cache.page_share(victims[-1])
-            elif lower:
-                victims.append(lower.pop())
-            else:
-                return []
-            freed += self._cache.page_share(victims[-1])
-        return victims
+            others = (each for other in self if other is not tenant for each in other.running)
+            if len(overtakers) == len(tenant.running):
+                overtakers += [each for each in others if each.admitted_at > wait.since]
+            yield from sorted(overtakers, key=lambda each: -each.admitted_at)
 
-    def _pages(self, tenant: Tenant) -> float:
-        return sum(map(self._cache.page_share, tenant.running))
+    def _held_pages(self) -> dict[Tenant, float]:
+        if self._held is None:
+            self._held = {tenant: sum(map(self._cache.page_share, tenant.running)) for tenant in self}
+        return self._held

@@ -7,6 +7,7 @@ from collections import Counter
 import pytest
 from octavo.configs.sampling import Sampling
 from octavo.scheduler import pacing
+from octavo.scheduler.roster import ASKING_INTERVAL
 from octavo.scheduler.scheduler import Scheduler, SchedulerLimits
 from octavo.scheduler.sequence import MOST_OVERTAKEN, Sequence
 from octavo.scheduler.tenants import ACTIVE_SECONDS
@@ -102,10 +103,10 @@ def test_a_prompt_that_waits_for_pages_is_overtaken_only_so_often():
     add(simulation, text(100), max_tokens=12)
     run(simulation, 1)
     large = add(simulation, text(1240, seed=1), max_tokens=1)
-    while large not in simulation.finished:
+    for _ in range(2 * MOST_OVERTAKEN):
         add(simulation, text(10, len(simulation.prompts)), max_tokens=10)
         simulation.step()
-    assert 10 < list(simulation.finished).index(large) <= MOST_OVERTAKEN + 2
+    assert 10 < list(simulation.finished).index(large) <= MOST_OVERTAKEN + ASKING_INTERVAL
 
 
 def test_chunks_shrink_beside_a_stream_and_only_there():
@@ -204,6 +205,67 @@ def test_a_request_for_most_of_the_pool_is_not_starved_by_another_tenant():
         if step == 20:
             large = add(simulation, text(1150), max_tokens=60, owner=B)
     assert large in simulation.finished
+
+
+def test_a_request_for_most_of_the_pool_is_not_starved_by_many_light_tenants():
+    simulation = quick(pages=40, max_rows=16)
+    for step in range(150):
+        add(simulation, text(40, step), max_tokens=6, owner=(f"light {step % 12}", ""))
+        simulation.step()
+        if step == 20:
+            large = add(simulation, text(1200), max_tokens=1, owner=B)
+    assert large in simulation.finished
+
+
+@pytest.mark.parametrize("owner", [A, B, C])
+def test_short_requests_pass_one_that_waits_for_an_older_sequence_to_end(owner):
+    simulation = quick(pages=100, max_rows=16)
+    add(simulation, text(1800), max_tokens=600, owner=A)
+    run(simulation, 10)
+    add(simulation, text(1800, seed=1), owner=B)
+    assert max(steps_to_start(simulation, text(8, seed), 1, owner=owner) for seed in range(2 * MOST_OVERTAKEN)) == 1
+
+
+def test_a_slot_that_is_kept_for_a_blocked_tenant_keeps_no_third_one_out():
+    simulation = quick(pages=100, max_rows=16)
+    add(simulation, text(400), max_tokens=500, owner=C)
+    for seed in range(64):
+        add(simulation, text(90, seed), max_tokens=60, owner=A)
+    run(simulation, 10)
+    add(simulation, text(2500), owner=B)
+    run(simulation, 5)
+    assert steps_to_start(simulation, text(8, seed=99), owner=C) == 1
+
+
+def test_a_claim_counts_a_shared_prefix_once():
+    simulation = quick(pages=200, max_rows=32, max_tokens=1024)
+    for seed in range(20):
+        add(simulation, text(4096) + text(40, seed + 1), max_tokens=20)
+    run(simulation, 8)
+    assert steps_to_start(simulation, text(4096) + text(500, seed=99), priority=-1) <= 2
+    assert 0 < simulation.scheduler.preemptions <= 3
+
+
+def test_a_sequence_that_is_taken_out_and_put_back_keeps_its_place():
+    simulation = quick(pages=400, max_rows=2)
+    for seed in range(200):
+        add(simulation, text(20, seed), max_tokens=50)
+    run(simulation, 5)
+    scheduler = simulation.scheduler
+    scheduler.abort((sequence := scheduler.running[0]).id)
+    scheduler.add(sequence)
+    run(simulation, 1)
+    assert sequence in scheduler.running
+
+
+def test_with_no_cache_a_slot_is_not_taken_from_a_long_prompt():
+    simulation = quick(pages=400, max_rows=3, prefix_caching=False)
+    for length in (10, 11, 8000):
+        long = add(simulation, text(length, length), max_tokens=200 if length < 100 else 1, owner=A)
+    for seed in range(12):
+        run(simulation, 3)
+        add(simulation, text(8, seed), max_tokens=1, owner=B)
+    assert long in simulation.finished
 
 
 def test_when_pages_run_out_the_tenant_with_the_most_gives_way():

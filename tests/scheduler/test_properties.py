@@ -62,6 +62,9 @@ def storm(seed, copies_wait=True):
             if dice.random() < 0.03 and scheduler.sequences:
                 aborted.add(victim := dice.choice(list(scheduler.sequences)))
                 scheduler.abort(victim)
+            if dice.random() < 0.03 and scheduler.running:  # as for a grammar's mask that is late
+                scheduler.abort((late := dice.choice(scheduler.running)).id)
+                scheduler.add(late)
             if dice.random() < 0.01:
                 scheduler.cache.forget_tenant("a")
     simulation.drain()
@@ -85,7 +88,9 @@ def storm(seed, copies_wait=True):
     return simulation
 
 
-def test_no_leak_no_stall_and_no_wrong_page():
+def test_no_leak_no_stall_and_no_wrong_page(monkeypatch):
+    monkeypatch.setattr("octavo.scheduler.sequence.MOST_OVERTAKEN", 2)  # or no request of a storm would be overdue
+    monkeypatch.setattr("octavo.scheduler.roster.ASKING_INTERVAL", 3)
     seen = set()
     for seed in range(SEEDS):
         try:
