@@ -104,6 +104,7 @@ class Roster:
 
     def admit(self, tenant: Tenant, sequence: Sequence, following: Iterable[Sequence]) -> Room:
         """Gives it a slot and its cached prefix if the result is NOW. `following` would be admitted after it."""
+        is_new = sequence.cached is None
         burst = [sequence, *islice(following, len(self._free_slots) - 1)]
         room = self.cache.admit(sequence, self._free_slots[-1], self._reserved_from(sequence), burst)
         if room is Room.NONE:
@@ -118,7 +119,7 @@ class Roster:
                 sequences.append(sequence)
             sequence.admitted_at, self._spare_pages = self._step, None
             self.admissions.append((sequence.slot, sequence.id))
-            for other in self.tenants:
+            for other in self.tenants if is_new else ():  # if returns counted, two could preempt each other for ever
                 if (first := other.next_waiting) and first.page_wait:
                     first.page_wait.overtaken += 1
         return room
@@ -149,11 +150,15 @@ class Roster:
         self._claims.pop(sequence, None)
         if not (wait := sequence.page_wait) or (tenant := self.tenants.of(sequence)).next_waiting is not sequence:
             return
-        lacking = self._reserved_from(sequence) + wait.pages - self.cache.available
-        if lacking > 0 and (victims := self.tenants.victims_for_pages(tenant, sequence, lacking)):
+        while (lacking := self._reserved_from(sequence) + wait.pages - self.cache.available) > 0:
+            if not (victims := self.tenants.victims_for_pages(tenant, sequence, lacking)):
+                break
             self._preempt(victims)
             tenant.waiting.put_first(sequence)  # ahead of its victims
-            self._claims[sequence], wait.asks_again_at = wait.pages, self._step
+            # A prefix that it shared with them is no longer held for it.
+            self._claims[sequence] = wait.pages = self.cache.pages_to_admit(sequence)
+        if sequence in self._claims:
+            wait.asks_again_at, wait.overtaken = self._step, 0
 
     def _leave_queue(self, tenant: Tenant, sequence: Sequence) -> None:
         tenant.waiting.sequences.remove(sequence)

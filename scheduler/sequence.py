@@ -17,7 +17,7 @@ class PageWait:
     """Of a sequence that the pool has refused or preempted."""
 
     since: int  # a step
-    overtaken: int = 0  # by admissions of any tenant
+    overtaken: int = 0  # by new sequences of any tenant
     pages: int = 0  # that it needed when it last asked
     asks_again_at: int = 0  # a step, unless those pages are there sooner
 
