@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 
-GAP_SECONDS = 0.5  # between a stream's tokens, while prompts are computed beside it
+# Between a stream's tokens, while prompts are computed beside it. Shorter gaps spread a burst's answers out, and its
+# last steps then have too few rows to be worth reading the weights for.
+GAP_SECONDS = 0.6
 SHARED_STEP_SECONDS = 0.05  # beside a light tenant, whose next request must first wait for the step under way
 LEAST_CHUNK = 64  # in smaller steps, most of the time goes to reading the weights
 SMALL_STEP = 1 / 8  # of the token budget

@@ -30,6 +30,7 @@ class Connections:
         self._unserved: defaultdict[str | None, OrderedDict[asyncio.Transport, None]] = defaultdict(OrderedDict)
         self._most_served = self._limit * 15 // 16  # the other places are for new connections to take
         shared = self._most_served * 2 // 3 if len(settings.api_key) > 1 else self._most_served  # see `Shares`
+        self._kept_for_idle_keys = min(max(0, len(settings.api_key) - 1), self._most_served // 8)
         self._served = Shares(shared, "Too many requests are open.")
 
     def add(self, transport: asyncio.Transport) -> None:
@@ -55,7 +56,8 @@ class Connections:
     @contextlib.contextmanager
     def serving(self, transport: asyncio.Transport, tenant: str) -> Iterator[None]:
         """Keeps the connection from being replaced, or raises a 429."""
-        if self._served.total >= self._most_served or not self._served.fits(tenant, 1):
+        most = self._most_served - self._kept_for_idle_keys * self._served.holds_any(tenant)
+        if self._served.total >= most or not self._served.fits(tenant, 1):
             raise self._served.refusal()
         self._unserved[tenant].pop(transport, None)
         try:

@@ -11,6 +11,7 @@ HOLD_SCHEMAS = {*UNIONS, "allOf", "not", "items", "prefixItems", "additionalItem
 NAME_SCHEMAS = {"properties", "patternProperties", "$defs", "definitions"}
 # Of the keywords that llguidance cannot enforce, those that say which kinds of value are allowed at all.
 KIND_KEYWORDS = {"not", "if", "then", "else", "$dynamicRef", "$recursiveRef"}
+SHAPING_KEYWORDS = {"type", "enum", "const", "properties", "required", "items"}  # a branch with one is meant for use
 TYPES = "null", "boolean", "number", "string", "array", "object"
 
 
@@ -24,6 +25,7 @@ class Rewriter:
     def __init__(self, root: Mapping[str, Any], strict: bool) -> None:
         self._root, self._strict = root, strict
         self._opened: dict[tuple[int, bool], bool] = {}
+        self._targets: dict[str, Any] = {}  # many references may lead through one long pointer
 
     def rewrite(self, schema: Any) -> Any:
         if isinstance(schema, list):
@@ -35,9 +37,7 @@ class Rewriter:
             if keyword in NAME_SCHEMAS and isinstance(value, dict):
                 result[keyword] = {name: self.rewrite(each) for name, each in value.items()}
             elif keyword in UNIONS and isinstance(value, list) and not self._strict:
-                opened = [self._opens(branch, "type" in schema) for branch in value]
-                closed = [each and not all(opened) for each in opened]
-                result[keyword] = [not close and self.rewrite(each) for each, close in zip(value, closed, strict=True)]
+                result[keyword] = self._rewrite_union(value, typed="type" in schema)
             elif keyword in HOLD_SCHEMAS:
                 result[keyword] = self.rewrite(value)
             elif keyword not in ANNOTATIONS:
@@ -49,6 +49,13 @@ class Rewriter:
             del result["not"]
             result["allOf"] = [*others, opposite]
         return result
+
+    def _rewrite_union(self, branches: list[Any], typed: bool) -> list[Any]:
+        """Branches that would open it are closed, as long as another allows something."""
+        opening = [self._opens(branch, typed) for branch in branches]
+        pairs = list(zip(branches, opening, strict=True))
+        has_other = any(not (opens or self._allows_nothing(branch)) for branch, opens in pairs)
+        return [False if opens and has_other else self.rewrite(branch) for branch, opens in pairs]
 
     def _allows_nothing(self, schema: Any) -> bool:
         """Whether it says so outright, or through a few references."""
@@ -76,7 +83,7 @@ class Rewriter:
             if opposite is not True:
                 return False
             lost.remove("not")
-        if kept & {"type", "enum", "const"} or (typed and kept):
+        if kept & SHAPING_KEYWORDS or (typed and kept):
             return False
         verdicts = [True] * bool(lost)
         if isinstance(parts := schema.get("allOf"), list):
@@ -92,6 +99,11 @@ class Rewriter:
         """None unless it is a pointer into this schema."""
         if not isinstance(reference, str) or not reference.startswith("#/"):
             return None
+        if reference not in self._targets:
+            self._targets[reference] = self._find(reference)
+        return self._targets[reference]
+
+    def _find(self, reference: str) -> Any:
         target: Any = self._root
         try:
             for name in unquote(reference).split("/")[1:]:

@@ -21,6 +21,9 @@ class Shares:
         held = self._held.get(tenant)
         return not held or self.total + amount <= self.capacity or (held + amount) * len(self._held) <= self.capacity
 
+    def holds_any(self, tenant: str) -> bool:
+        return tenant in self._held
+
     def refusal(self) -> ServerError:
         return ServerError(f"{self._refusal} Try again shortly.", 429, "queue_full")
 

@@ -128,6 +128,7 @@ class Grammars:
         self._may_start = False
         started = [grammar for grammar in self._grammars.values() if grammar.process and grammar.matchers]
         held = Counter(grammar.tenant for grammar in started)
+        least_urgent = {grammar.tenant: grammar.priority for grammar in sorted(started, key=lambda each: each.priority)}
         for budget, (own, everyones) in AT_ONCE.items():
             compiling = Counter(each.tenant for each in started if each.budget == budget and not each.first)
             queued = [each for each in self._grammars.values() if not each.process and each.budget != budget]
@@ -135,7 +136,9 @@ class Grammars:
                 queued.reverse()
             for grammar in sorted(queued, key=lambda each: (held[each.tenant], each.priority)):
                 tenant = grammar.tenant
-                has_room = held[tenant] < SURE_PROCESSES or held.total() < self._slots
+                # A more urgent request may preempt one that has a process, so it must be able to get its own.
+                extra = SURE_PROCESSES if grammar.priority < least_urgent.get(tenant, grammar.priority) else 0
+                has_room = held[tenant] < SURE_PROCESSES + extra or held.total() < self._slots + extra
                 if has_room and compiling[tenant] < own and compiling.total() < everyones:
                     self._compile(grammar, budget)
                     held[tenant] += 1

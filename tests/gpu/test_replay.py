@@ -24,7 +24,7 @@ def requests():
     """Two share 128 tokens. They end at different steps, and all cross the end of a page."""
     prefix, first, second, lone = (random.Random(size).choices(range(VOCABULARY), k=size) for size in (128, 29, 30, 60))
     prompts = [prefix + first, prefix + second, lone]
-    rules = [Sampling(4, logprobs=1), Sampling(5, temperature=1, top_p=0.9, seed=1), Sampling(8)]
+    rules = [Sampling(4, logprobs=1), Sampling(5, temperature=1, top_p=0.9, seed=1), Sampling(14)]
     return [Request(index, *request) for index, request in enumerate(zip(prompts, rules, strict=True))]
 
 

@@ -11,7 +11,7 @@ from octavo.scheduler.roster import ASKING_INTERVAL
 from octavo.scheduler.scheduler import Scheduler, SchedulerLimits
 from octavo.scheduler.sequence import MOST_OVERTAKEN, Sequence
 from octavo.scheduler.tenants import ACTIVE_SECONDS
-from scheduler.test_policies import FULL, add, cached, simulate, text
+from support.scheduling import FULL, add, cached, simulate, text
 from support.simulation import expected_output
 
 A, B, C = ("a", ""), ("b", ""), ("c", "")
@@ -131,7 +131,7 @@ def test_a_first_token_does_not_wait_for_a_whole_chunk_of_another_prompt():
     run(simulation, 3)
     assert steps_to_start(simulation, text(8, seed=1), 1) == 1
     run(simulation, 1)
-    assert sizes[3] == pytest.approx(150, abs=1)
+    assert sizes[3] == pytest.approx(300 * pacing.GAP_SECONDS, abs=1)
 
 
 def test_steps_are_short_while_another_tenant_has_lately_been_active():
