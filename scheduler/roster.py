@@ -158,7 +158,7 @@ class Roster:
             # A prefix that it shared with them is no longer held for it.
             self._claims[sequence] = wait.pages = self.cache.pages_to_admit(sequence)
         if sequence in self._claims:
-            wait.asks_again_at, wait.overtaken = self._step, 0
+            wait.asks_again_at, wait.overtaken, tenant.least_refusal = self._step, 0, None
 
     def _leave_queue(self, tenant: Tenant, sequence: Sequence) -> None:
         tenant.waiting.sequences.remove(sequence)
