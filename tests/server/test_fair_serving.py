@@ -9,16 +9,12 @@ from pathlib import Path
 import pytest
 from support.bystander import memory_cap
 from support.running import random_tokens
-from support.serving import Server, until
+from support.serving import Server, bearer, until
 
 SLOTS, CONTEXT = 8, 65_536
 STREAM = {"prompt": "abc", "max_tokens": 40, "temperature": 0, "ignore_eos": True, "stream": True}
 SHORT = {"prompt": random_tokens(8), "max_tokens": 2}
 ENDLESS = {"prompt": "a", "max_tokens": 60_000, "ignore_eos": True}
-
-
-def bearer(key):
-    return {"authorization": f"Bearer {key}"}
 
 
 @pytest.fixture(scope="module")

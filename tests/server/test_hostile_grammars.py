@@ -15,7 +15,7 @@ import psutil
 import pytest
 from support import hostile_grammars as hostile
 from support.random_grammars import random_regex, random_schema
-from support.serving import Server, ended, sentencepiece_checkpoint, until
+from support.serving import Server, bearer, ended, sentencepiece_checkpoint, until
 
 GRAMMARS, SEED = int(os.environ.get("FUZZ_GRAMMARS", "30")), int(os.environ.get("FUZZ_SEED", "0"))
 VOCABULARY, CONTEXT, MIB = 49_152, 131_072, 1 << 20
@@ -51,7 +51,7 @@ def server(tiny, tmp_path_factory):
 
 
 def complete(server, key="hostile", **fields):
-    return server.fetch("/v1/completions", {"prompt": "Q"} | fields, {"authorization": f"Bearer {key}"})
+    return server.fetch("/v1/completions", {"prompt": "Q"} | fields, bearer(key))
 
 
 def streamed(server):

@@ -10,14 +10,10 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
-from support.serving import Server, until
+from support.serving import Server, bearer, until
 
 FLOOD_KEY = "flood"
 LIGHT_PROMPT_TOKENS, LIGHT_REQUESTS = 256, 30
-
-
-def bearer(key):
-    return {"authorization": f"Bearer {key}"}
 
 
 def fresh_prompt(rng, tokens):

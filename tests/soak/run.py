@@ -26,8 +26,8 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from octavo.configs.vocabulary import SYNTHETIC_TEMPLATE, synthetic_tokenizer
 from soak.abuse import giant_fields, hostile_grammar, idle_connections
-from soak.flood import FLOOD_KEY, bearer, flooding, light_key_beside_the_flood
-from support.serving import Server, until
+from soak.flood import FLOOD_KEY, flooding, light_key_beside_the_flood
+from support.serving import Server, bearer, until
 from support.tiny import tiny_checkpoint
 
 KINDS = {"greedy": 25, "long": 10, "sampled": 15, "chat": 15, "constrained": 5, "stop": 5, "hang-up": 15, "bad": 10}

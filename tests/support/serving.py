@@ -26,6 +26,10 @@ def environment(**variables):
     return {key: value for key, value in (inherited | variables).items() if value is not None}
 
 
+def bearer(key):
+    return {"authorization": f"Bearer {key}"}
+
+
 def script(say, **options):
     """The request field that tells the stand-in engine what to produce."""
     return {"cache_salt": json.dumps({"say": say, **options}, ensure_ascii=False)}
@@ -99,7 +103,7 @@ class Server:
         if body is not None and not isinstance(body, bytes):
             body = json.dumps(body).encode()
         if headers is None:
-            headers = {"authorization": f"Bearer {self.key}"} if self.key else {}
+            headers = bearer(self.key) if self.key else {}
         connection.request(method or ("GET" if body is None else "POST"), path, body, headers)
         return connection
 
